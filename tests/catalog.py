@@ -1,0 +1,80 @@
+"""One of every transformation, for the tests that hold for all of them."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import optax
+from support import array, random_like
+
+import clipx
+
+ADAM = optax.adam(0.1)
+RUNNING_MEAN = clipx.Threshold(
+    init=lambda zeros: zeros + 1, update=lambda norm, mean: (mean, 0.9 * mean + 0.1 * norm)
+)
+
+
+def by_rank(tree):
+    return jax.tree.map(lambda x: "kernel" if x.ndim > 1 else "bias", tree)
+
+
+# Name: (arguments, keywords). Settings are small, so that six steps reach every branch.
+CATALOG = {
+    "accumulate": ((ADAM, 2), {}),
+    "adagc": ((), {"warmup": 2}),
+    "adaptive_grad_clip": ((0.5,), {}),
+    "autoclip": ((50,), {"window": 4}),
+    "check_finite": ((), {}),
+    "clamp": ((-0.5, 1.0), {}),
+    "clip_by_block_rms": ((0.5,), {}),
+    "clip_by_global_norm": ((1.0,), {}),
+    "clip_by_group_norm": (({"kernel": 1.0, "bias": 0.5}, by_rank), {}),
+    "clip_by_leaf_norm": ((1.0,), {}),
+    "clip_by_threshold": ((RUNNING_MEAN,), {"per_leaf": True}),
+    "clip_by_value": ((0.5,), {}),
+    "clip_per_example": ((1.0,), {}),
+    "dynamic_loss_scale": ((ADAM,), {"initial": 4.0, "interval": 2}),
+    "guard": ((ADAM,), {}),
+    "record_history": ((4,), {}),
+    "report_norms": ((), {"relative": True}),
+    "skip_nonfinite": ((ADAM,), {}),
+    "skip_spikes": ((ADAM,), {"window": 4}),
+    "zclip": ((), {"warmup": 2}),
+}
+NAMES = list(CATALOG)
+SAME_SHAPE = [name for name in NAMES if name != "clip_per_example"]
+CLIPS = [n for n in SAME_SHAPE if "clip" in n or n in ("adagc", "clamp")]
+
+
+def make(which, inner=ADAM, **shared):
+    args, keywords = CATALOG[which]
+    if which == "record_history":
+        return clipx.record_history(clipx.guard(inner, **shared), *args)
+    return getattr(clipx, which)(*(inner if x is ADAM else x for x in args), **keywords, **shared)
+
+
+def taking(keyword, names=NAMES):
+    return [n for n in names if keyword in inspect.signature(getattr(clipx, n)).parameters]
+
+
+def parameters(dtype=jnp.float32):
+    shapes = {"dense": {"bias": jnp.zeros(4, dtype), "kernel": jnp.zeros((3, 4), dtype)}}
+    return random_like(shapes | {"gain": jnp.zeros((), dtype)}, seed=99)
+
+
+def batched(name, grads):
+    """`grads` as that transformation takes them: for the per-example clip, two examples."""
+    if name != "clip_per_example":
+        return grads
+    return jax.tree.map(lambda x: jnp.stack([x, x * array(0.125, x.dtype)]), grads)
+
+
+def stream(name, params, *, bad=True):
+    """Six gradients: small, ordinary, a spike and, if `bad`, one with a NaN."""
+    scales = (0.1, 0.12, 1.0, 30.0, 0.5, 0.05)
+    steps = [random_like(params, seed, scale) for seed, scale in enumerate(scales)]
+    if bad:
+        first, *rest = jax.tree.leaves(steps[4])
+        steps[4] = jax.tree.unflatten(jax.tree.structure(params), [first * jnp.nan, *rest])
+    return [batched(name, grads) for grads in steps]

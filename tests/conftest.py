@@ -1,0 +1,56 @@
+import os
+
+import jax
+import pytest
+
+from clipx import _platform
+
+# Several test processes share one accelerator.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("MPLBACKEND", "agg")
+
+# The number of devices is fixed at start-up, so test_devices.py runs these in another process.
+collect_ignore = [] if os.environ.get("JAX_NUM_CPU_DEVICES") == "8" else ["devices"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"both_paths", "all_paths"} & set(item.fixturenames):
+            item.add_marker("numerics")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_each_program_once(tmp_path_factory):
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _as_on(platform):
+    """Makes clipx take the branches that it takes on `platform`, whatever the machine."""
+    if platform == "native":
+        yield
+        return
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_platform, "choose", lambda *xs, other, **by: by.get(platform, other)(*xs))
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
+
+
+@pytest.fixture(scope="module", params=["native", "cuda"])
+def both_paths(request):
+    yield from _as_on(request.param)
+
+
+@pytest.fixture(scope="module", params=["native", "cuda", "tpu"])
+def all_paths(request):
+    """For tests of the sums themselves, which alone differ between GPU and TPU."""
+    yield from _as_on(request.param)
+
+
+@pytest.fixture
+def x64():
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)

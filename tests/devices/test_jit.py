@@ -1,0 +1,70 @@
+"""Under `jit`, sharding needs no configuration."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from catalog import NAMES, make
+from flax import nnx
+from jax.sharding import AxisType
+from layouts import PARAMS, gradient_specs, mesh_of, on_one_device, place, steps_of
+from support import assert_close
+
+import clipx
+
+meshes = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+
+
+def collectives(text):
+    return re.findall(r" (all-[a-z-]+|collective-permute|reduce-scatter)\(", text)
+
+
+@meshes
+@pytest.mark.parametrize("name", NAMES)
+def test_equals_one_device_and_gathers_nothing(name, kind):
+    (expected, alone), mesh, tx = on_one_device(name), mesh_of(kind), make(name)
+    steps = [place(grads, mesh, gradient_specs(name)) for grads in steps_of(name)]
+    with jax.set_mesh(mesh):
+        params = place(PARAMS, mesh)
+        state, update = tx.init(params), jax.jit(tx.update)
+        text = update.lower(steps[0], state, params).compile().as_text()
+        for grads, right in zip(steps, expected, strict=True):
+            updates, state = update(grads, state, params)
+            assert_close(updates, right, 1e-4, 1e-7)
+    assert set(collectives(text)) <= {"all-reduce"}
+    assert all(x.sharding.is_equivalent_to(params[k].sharding, x.ndim) for k, x in updates.items())
+    assert_close(clipx.metrics(state, params), clipx.metrics(alone, PARAMS))
+
+
+@meshes
+def test_an_ordinary_step_of_guard_costs_one_all_reduce(kind, all_paths):
+    mesh = jax.make_mesh((8,), ("data",), axis_types=(kind,))
+    tx = clipx.guard(optax.adamw(0.1), history=10)
+    specs = {"a": jax.P("data"), "b": jax.P(None, "data"), "c": jax.P("data"), "d": jax.P()}
+    with jax.set_mesh(mesh):
+        params = place({key: jnp.ones((8, 16)) for key in specs}, mesh, specs)
+        text = jax.jit(tx.update).lower(params, tx.init(params), params).compile().as_text()
+    # The rest of the text is fusions, and on CPU the branch that rescues an overflowed sum.
+    assert collectives(text[text.index("\nENTRY") :]) == ["all-reduce"]
+
+
+@meshes
+def test_norms_of_split_layers(kind, all_paths):
+    with jax.set_mesh(mesh_of(kind)):
+        split = place(PARAMS, mesh_of(kind))["both"]
+        norms = jax.jit(lambda x: clipx.leaf_norms(x, stacked=True))(split)
+    assert_close(norms, jnp.linalg.norm(PARAMS["both"], axis=1))
+
+
+@meshes
+def test_nnx_optimizer_with_sharded_parameters(kind):
+    with jax.set_mesh(mesh_of(kind)):
+        init = nnx.with_partitioning(nnx.initializers.ones, ("x", "y"))
+        model = nnx.Linear(4, 4, use_bias=False, kernel_init=init, rngs=nnx.Rngs(0))
+        tx = clipx.accumulate(clipx.guard(optax.sgd(1.0, 0.9), history=4), 1)
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        nnx.jit(lambda model, opt: opt.update(model, nnx.state(model)))(model, optimizer)
+    assert_close(model.kernel[...], jnp.full((4, 4), 0.75))
+    assert clipx.metrics(optimizer, nnx.state(model))["grad/norm/kernel"] == 4

@@ -1,0 +1,130 @@
+"""Under `shard_map` and `pmap`, `specs=` gives the global norm and one decision."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from catalog import NAMES, make, taking
+from jax.sharding import PartitionSpec as P
+from layouts import PARAMS, SPECS, gradient_specs, mesh_of, on_one_device, state_specs, steps_of
+from support import INF, NAN, array, assert_close, run
+
+import clipx
+
+checks = pytest.mark.parametrize("check_vma", [True, False])
+PLAIN = optax.identity()
+
+
+def mapped(function, inputs, outputs, check_vma=True):
+    settings = {"in_specs": inputs, "out_specs": outputs, "check_vma": check_vma}
+    return jax.jit(jax.shard_map(function, mesh=mesh_of(), **settings))
+
+
+def run_mapped(tx, steps, specs, check_vma):
+    state, outputs = tx.init(PARAMS), []
+    update = mapped(
+        tx.update, (specs, state_specs(state), SPECS), (SPECS, state_specs(state)), check_vma
+    )
+    for grads in steps:
+        updates, state = update(grads, state, PARAMS)
+        outputs.append(updates)
+    for x in clipx.metrics(state).values():
+        assert len({np.asarray(shard.data).tobytes() for shard in x.addressable_shards}) == 1
+    return outputs, clipx.metrics(state, PARAMS)
+
+
+@checks
+@pytest.mark.parametrize("name", NAMES)
+def test_equals_one_device(name, check_vma):
+    (expected, alone), specs = on_one_device(name), gradient_specs(name)
+    found = run_mapped(make(name, specs=specs), steps_of(name), specs, check_vma)
+    assert_close(found, (expected, clipx.metrics(alone, PARAMS)), 1e-4, 1e-7)
+
+
+@pytest.mark.parametrize("name", taking("stacked"))
+def test_layers_split_over_devices(name):
+    stacked = {"both": True, "columns": True, "joint": False, "whole": False}
+    expected, alone = run(make(name, stacked=stacked), steps_of(name), PARAMS)
+    found = run_mapped(make(name, stacked=stacked, specs=SPECS), steps_of(name), SPECS, True)
+    assert_close(found, (expected, clipx.metrics(alone, PARAMS)), 1e-4, 1e-7)
+
+
+@checks
+@pytest.mark.parametrize("ord", [1, 2, 3, INF])
+def test_replicas_count_once_at_any_magnitude(ord, check_vma, all_paths):
+    specs = {"split": P("x"), "whole": P()}
+    clip = mapped(
+        lambda g: clipx.clip_grad_norm(g, 1.0, ord=ord, specs=specs),
+        (specs,),
+        (specs, P()),
+        check_vma,
+    )
+    norm = np.linalg.norm([3, 4, 12], ord)
+    for unit in (1, 1e36):
+        found = clip({"split": unit * array([3, 4]), "whole": unit * array([12])})
+        assert_close(found, ({"split": [3 / norm, 4 / norm], "whole": [12 / norm]}, unit * norm))
+
+
+def test_norms_of_split_layers(all_paths):
+    norms = mapped(lambda g: clipx.leaf_norms(g, stacked=True, specs=P("x", "y")), P("x", "y"), P())
+    assert_close(norms(PARAMS["both"]), np.linalg.norm(PARAMS["both"], axis=1))
+
+
+def test_missing_specs_fail_while_tracing():
+    with pytest.raises(ValueError, match="Pass `specs=`"):
+        mapped(clipx.global_norm, P("x"), P())(jnp.ones(2))
+    with pytest.raises(ValueError, match="'z', which is no axis"):
+        mapped(lambda g: clipx.global_norm(g, specs=P("z")), P("x"), P())(jnp.ones(2))
+
+
+@checks
+def test_examples_split_over_devices(check_vma):
+    tx = clipx.clip_per_example(1.0, specs=P("x"))
+    update = mapped(tx.update, (P("x"), P()), P(), check_vma)
+    updates, state = update(array([[3, 4], [NAN, 1], [0, 0.2], [0, 5]]), tx.init(jnp.ones(2)))
+    assert_close(updates, [0.2, 2 / 3])
+    assert clipx.metrics(state)["clip/dropped"] == 1
+
+
+@checks
+def test_a_loss_spike_on_one_device_makes_all_skip(check_vma):
+    tx = clipx.skip_spikes(PLAIN, window=4, specs=P("x"))
+    update = mapped(
+        lambda g, s, loss: tx.update(g, s, value=loss[0]),
+        (P("x"), P(), P("x")),
+        (P("x"), P()),
+        check_vma,
+    )
+    state = tx.init(jnp.ones(2))
+    for loss in ([1, 1], [1, 1], [1, 99]):
+        updates, state = update(jnp.ones(2), state, array(loss))
+    assert_close(updates, [0, 0])
+
+
+def test_pmap_with_the_full_stack():
+    inner = clipx.accumulate(clipx.guard(PLAIN, history=4), 1)
+    tx = clipx.dynamic_loss_scale(inner, initial=1.0, specs={"split": P("i"), "whole": P()})
+    steps = [{"split": array([[x], [4]]), "whole": array([[12], [12]])} for x in (3, NAN)]
+    state, update = jax.pmap(tx.init, "i")(steps[0]), jax.pmap(tx.update, "i")
+    updates, state = update(steps[0], state)
+    assert_close(updates, jax.tree.map(lambda x: x / 13, steps[0]))
+    updates, state = update(steps[1], state)
+    assert_close(updates, {"split": [[0], [0]], "whole": [[0], [0]]})
+    assert_close(clipx.history(state)["grad/norm"], [13])
+    with pytest.raises(clipx.NonFiniteGradientError, match="'split'"):
+        clipx.raise_if_nonfinite(state, steps[0])
+
+
+@pytest.mark.parametrize("name", ["guard", "adagc", "adaptive_grad_clip", "clip_by_value"])
+def test_pmap_equals_one_device(name):
+    specs = {key: P() if key in ("columns", "whole") else P("i") for key in SPECS}
+
+    def split(tree):
+        return {k: jnp.stack(jnp.split(x, 2) if specs[k] else [x, x]) for k, x in tree.items()}
+
+    tx = make(name, specs=specs)
+    state, update = jax.pmap(tx.init, "i")(split(PARAMS)), jax.pmap(tx.update, "i")
+    for grads, expected in zip(steps_of(name), on_one_device(name)[0], strict=True):
+        updates, state = update(split(grads), state, split(PARAMS))
+        assert_close(updates, split(expected), 1e-4)

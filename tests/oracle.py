@@ -1,0 +1,91 @@
+"""Each method in plain float64 NumPy, written from its formula. Nothing here uses clipx."""
+
+import numpy as np
+
+
+def norm(arrays, ord=2):
+    sizes = np.abs(np.concatenate([np.ravel(x) for x in arrays]))
+    top = sizes.max()
+    if ord == np.inf or top == 0 or not np.isfinite(top):
+        return top
+    return top * np.sum((sizes / top) ** ord) ** (1 / ord)
+
+
+def clip(arrays, limit, ord=2):
+    size = norm(arrays, ord)
+    return [x / size * limit if size > limit else x for x in arrays]
+
+
+def autoclip(norms, percentile=10, window=1000):
+    kept, out = [], []
+    for n in norms:
+        if np.isfinite(n) and n > 0:
+            kept.append(n)
+            n = min(n, np.percentile(kept[-window:], percentile))
+        out.append(n)
+    return np.array(out)
+
+
+def zclip(norms, z=2.5, decay=0.97, warmup=25, max_norm=np.inf, rewarm_after=50):
+    first, spikes, out = [], 0, []
+    for n in norms:
+        if not np.isfinite(n):
+            out.append(n)
+            continue
+        target = n
+        if len(first) < warmup:
+            first.append(n)
+            mean, variance = np.mean(first), np.var(first)
+            if len(first) == warmup and mean == 0:
+                first = []
+        else:
+            score = (n - mean) / (np.sqrt(variance) + 1e-6)
+            spikes = spikes + 1 if score > z else 0
+            if spikes:
+                target = mean + z**2 / score * np.sqrt(variance)
+            mean = decay * mean + (1 - decay) * target
+            variance = decay * variance + (1 - decay) * (target - mean) ** 2
+            if spikes == rewarm_after:
+                first, spikes = [], 0
+        out.append(min(n, target, max_norm))
+    return np.array(out)
+
+
+def adagc(steps, ratio=1.04, decay=0.99, warmup=100, max_norm=1.0):
+    """`steps` holds one norm for each leaf. Only finite steps are modelled."""
+    means, out = [None] * steps.shape[1], []
+    for step, norms in enumerate(steps):
+        if step < warmup:
+            (clipped,) = clip([norms], max_norm)
+        else:
+            clipped = np.minimum(norms, [max_norm if m is None else ratio * m for m in means])
+        for i in np.flatnonzero(clipped):
+            if means[i] is None:
+                means[i] = clipped[i]
+            elif step < warmup:
+                means[i] = min(means[i], clipped[i])
+            else:
+                means[i] = decay * means[i] + (1 - decay) * clipped[i]
+        out.append(clipped)
+    return np.array(out)
+
+
+def skip_spikes(steps, window=128, sigma=6.0):
+    """Whether each step is skipped. A step is a norm, or a norm and a loss."""
+    kept, in_a_row, out = [], 0, []
+    for now in np.reshape(steps, (len(steps), -1)):
+        spike = False
+        if np.isfinite(now).all() and len(kept) >= max(2, window // 2):
+            mean, deviation = np.mean(kept, 0), np.std(kept, 0)
+            spike = (now > mean + sigma * np.maximum(deviation, 1e-3 * np.abs(mean))).any()
+        out.append(spike or not np.isfinite(now).all())
+        if not out[-1]:
+            kept, in_a_row = [*kept, now][-window:], 0
+        elif spike and (in_a_row := in_a_row + 1) == max(3, window // 4):
+            kept, in_a_row = [], 0
+    return np.array(out)
+
+
+def unit_clip(g, w, axis, clipping=0.01, eps=1e-3):
+    size, weight = (np.sqrt(np.sum(np.abs(x) ** 2, axis, keepdims=True)) for x in (g, w))
+    return g * np.minimum(1, clipping * np.maximum(weight, eps) / size)

@@ -1,0 +1,162 @@
+"""Saving, resuming, and moving a run into and out of clipx."""
+
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from catalog import NAMES, make, parameters, stream
+from flax import nnx, serialization
+from support import assert_close, assert_same_bits, random_like, run
+
+import clipx
+
+FIXTURES = pathlib.Path(__file__).parent / "fixtures"
+ADAMW = optax.adamw(optax.linear_schedule(0.1, 0.01, 10))
+
+
+def full_stack():
+    guarded = clipx.guard(ADAMW, clipx.zclip(warmup=2, name="a/b.c"), history=4)
+    return clipx.dynamic_loss_scale(clipx.accumulate(guarded, 2), initial=4.0, interval=2)
+
+
+def build(name):
+    return full_stack() if name == "full_stack" else make(name)
+
+
+def through_orbax(state, target, folder):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "saved", {"state": state})
+        checkpointer.wait_until_finished()
+        target = None if target is None else {"state": target}
+        return checkpointer.restore(folder / "saved", target)["state"]
+
+
+def through_flax(state, target, _):
+    data = serialization.to_bytes(state)
+    if target is None:
+        return serialization.msgpack_restore(data)
+    return serialization.from_bytes(target, data)
+
+
+stores = pytest.mark.parametrize("through", [through_orbax, through_flax])
+
+
+@pytest.mark.parametrize("name", [*NAMES, "full_stack"])
+def test_resuming_mid_window_gives_the_same_bits(name, tmp_path):
+    tx, params, steps = build(name), parameters(), stream(name, parameters())
+    _, saved = run(tx, steps[:3], params)
+    unbroken = run(tx, steps[3:], params, saved)
+    for through in (through_orbax, through_flax):
+        restored = through(saved, tx.init(params), tmp_path)
+        assert_same_bits(run(tx, steps[3:], params, restored), unbroken)
+
+
+@pytest.mark.parametrize("name", [*NAMES, "full_stack"])
+def test_state_of_format_1_opens_whole(name):
+    # Each file holds the state after the first three steps. Never write these files again.
+    tx, params, steps = build(name), parameters(), stream(name, parameters())
+    data = (FIXTURES / "v1" / f"{name}.msgpack").read_bytes()
+    restored = serialization.from_bytes(tx.init(params), data)
+    assert len(jax.tree.leaves(restored)) == len(
+        jax.tree.leaves(serialization.msgpack_restore(data))
+    )
+    updates, state = run(tx, steps[3:], params, restored)
+    expected, unbroken = run(tx, steps, params)
+    assert_close(updates, expected[3:], 1e-4)
+    assert_close(clipx.metrics(state, params), clipx.metrics(unbroken, params))
+    if name in ("record_history", "full_stack"):
+        assert_close(clipx.history(state, params), clipx.history(unbroken, params))
+
+
+@stores
+@pytest.mark.parametrize(
+    "tx",
+    [
+        full_stack(),
+        clipx.record_history(optax.MultiSteps(clipx.guard(ADAMW), 2), 4),
+        clipx.record_history(optax.chain(*(clipx.guard(optax.scale(0.5)) for _ in range(11))), 4),
+    ],
+    ids=["full stack", "MultiSteps", "long chain"],
+)
+def test_readers_work_on_a_checkpoint_restored_without_its_types(tx, through, tmp_path):
+    params = parameters()
+    _, state = run(tx, stream("guard", params), params)
+    restored = through(state, None, tmp_path)
+    assert clipx.was_skipped(restored) == clipx.was_skipped(state)
+    assert str(clipx.summary(restored, params)) == str(clipx.summary(state, params))
+    assert_close(clipx.history(restored, params), clipx.history(state, params), 0)
+    assert_close(clipx.metrics(restored, params), clipx.metrics(state, params), 0)
+
+
+def test_nnx_optimizer_resumes(tmp_path):
+    def fresh():
+        model = nnx.Linear(3, 4, rngs=nnx.Rngs(0))
+        return model, nnx.Optimizer(model, full_stack(), wrt=nnx.Param)
+
+    step = nnx.jit(lambda model, optimizer, grads: optimizer.update(model, grads))
+    first, second = fresh(), fresh()
+    grads = random_like(nnx.state(first[0]), 0)
+    step(*first, grads)
+    nnx.update(second, through_orbax(nnx.state(first), nnx.state(second), tmp_path))
+    for pair in (first, second):
+        step(*pair, grads)
+    assert_same_bits(jax.tree.leaves(nnx.state(second)), jax.tree.leaves(nnx.state(first)))
+    assert clipx.metrics(second[1])["accumulate/emitted"]
+
+
+@pytest.mark.parametrize("reader", [clipx.metrics, clipx.history, clipx.summary])
+def test_other_parameters_never_give_wrong_names(reader):
+    _, state = run(full_stack(), stream("guard", parameters()), parameters())
+    renamed = {"other": parameters()["dense"], "gain": parameters()["gain"]}
+    with pytest.raises(ValueError, match="not the tree that"):
+        reader(state, renamed)
+
+
+@stores
+@pytest.mark.parametrize("typed", [True, False])
+def test_guard_goes_on_and_comes_off_a_running_optimizer(through, typed, tmp_path):
+    params, steps = parameters(), stream("guard", parameters(), bad=False)
+    expected, unbroken = run(ADAMW, steps, params)
+    _, plain = run(ADAMW, steps[:2], params)
+    plain = through(plain, ADAMW.init(params) if typed else None, tmp_path)
+
+    tx = clipx.guard(ADAMW, 1e6, history=4)
+    guarded, state = run(tx, steps[2:4], params, clipx.wrap_state(plain, tx.init(params), step=2))
+    assert clipx.history(state)["step"].tolist() == [2, 3]
+    rest, plain = run(ADAMW, steps[4:], params, clipx.unwrap_state(state, ADAMW.init(params)))
+    assert_close((guarded + rest, plain), (expected[2:], unbroken))
+
+
+CLIPPED, GUARDED = optax.chain(optax.clip_by_global_norm(1.0), ADAMW), clipx.guard(ADAMW)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "field", "ours"),
+    [
+        (CLIPPED, None, GUARDED),
+        (optax.apply_if_finite(CLIPPED, 5), "inner_state", GUARDED),
+        (optax.MultiSteps(CLIPPED, 2), None, optax.MultiSteps(GUARDED, 2)),
+        (optax.MultiSteps(CLIPPED, 2), "inner_opt_state", clipx.accumulate(GUARDED, 2)),
+    ],
+)
+def test_moving_from_an_optax_stack(theirs, field, ours):
+    params, steps = parameters(), stream("guard", parameters(), bad=False)
+    _, old = run(theirs, steps[:2], params)
+    state = clipx.wrap_state(getattr(old, field) if field else old, ours.init(params))
+    assert_close(run(ours, steps[2:], params, state)[0], run(theirs, steps, params)[0][2:], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("old", "shape", "message"),
+    [
+        (optax.sgd(0.1), 2, "`state` has no 'count'"),
+        (optax.chain(optax.trace(0.9), optax.adam(0.1)), 2, "no place for 'trace'"),
+        (optax.adam(0.1), 3, r"shape \(3,\) in `state`, but \(2,\)"),
+    ],
+)
+def test_wrapping_loses_nothing_in_silence(old, shape, message):
+    with pytest.raises(ValueError, match=message):
+        clipx.wrap_state(old.init(jnp.ones(shape)), clipx.guard(optax.adam(0.1)).init(jnp.ones(2)))

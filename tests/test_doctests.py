@@ -1,0 +1,19 @@
+import doctest
+import importlib
+import pkgutil
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import clipx
+
+MODULES = [importlib.import_module(f"clipx.{m.name}") for m in pkgutil.iter_modules(clipx.__path__)]
+NAMES = {"clipx": clipx, "jax": jax, "jnp": jnp, "optax": optax}
+TESTS = [t for m in MODULES for t in doctest.DocTestFinder().find(m, globs=NAMES) if t.examples]
+
+
+@pytest.mark.parametrize("test", TESTS, ids=lambda test: test.name)
+def test_docstring_example(test):
+    assert doctest.DocTestRunner().run(test).failed == 0

@@ -1,0 +1,47 @@
+"""With `stacked=`, a scanned model gives the results and the keys of the unrolled one."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from catalog import make, stream, taking
+from support import assert_close, random_like, run
+
+import clipx
+
+pytestmark = pytest.mark.usefixtures("both_paths")
+STACKED = {"head": False, "layers": True}
+SHAPES = {"bias": jnp.ones((3, 2)), "gain": jnp.ones(3), "kernel": jnp.ones((3, 4, 2))}
+PARAMS = random_like({"head": jnp.ones((2, 2)), "layers": SHAPES}, 7)
+
+
+def unrolled(tree):
+    return tree | {"layers": {key: list(x) for key, x in tree["layers"].items()}}
+
+
+@pytest.mark.parametrize("name", taking("stacked"))
+def test_equals_the_unstacked_model(name):
+    steps = stream(name, PARAMS, bad=False)
+    steps[-1]["layers"]["gain"] = steps[-1]["layers"]["gain"].at[1].set(jnp.nan)
+    updates, state = run(make(name, stacked=STACKED), steps, PARAMS)
+    expected, plain = run(make(name), list(map(unrolled, steps)), unrolled(PARAMS))
+    assert_close(list(map(unrolled, updates)), expected, 1e-4)
+    found = clipx.metrics(plain, unrolled(PARAMS))
+    assert_close(clipx.metrics(state, PARAMS), found)
+    assert_close(jax.jit(lambda s: clipx.metrics(s, PARAMS, stacked=STACKED))(state), found)
+
+
+def test_leaf_norms_give_a_vector():
+    found = clipx.leaf_norms(PARAMS, stacked=STACKED)
+    assert_close(unrolled(found), jax.tree.map(jnp.linalg.norm, unrolled(PARAMS)))
+
+
+def test_a_clip_inside_guard_inherits_it():
+    tx = clipx.guard(optax.identity(), clipx.clip_by_leaf_norm(0.1), stacked=STACKED)
+    expected, _ = run(clipx.clip_by_leaf_norm(0.1), [unrolled(PARAMS)])
+    assert_close(unrolled(run(tx, [PARAMS])[0][0]), expected[0])
+
+
+def test_traced_metrics_ask_for_it():
+    with pytest.raises(ValueError, match="pass the same `stacked=`"):
+        jax.jit(clipx.metrics)(clipx.report_norms(stacked=STACKED).init(PARAMS), PARAMS)

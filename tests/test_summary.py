@@ -1,0 +1,124 @@
+import html.parser
+
+import jax
+import numpy as np
+import optax
+import pytest
+from support import INF, NAN, array, once, scan
+
+import clipx
+
+PLAIN, ONES = optax.identity(), np.ones(100)
+
+
+def summarize(grads, tx=None):
+    _, _, state = scan(tx or clipx.guard(PLAIN, 1e9, history=100), grads)
+    report = clipx.summary(state, grads)
+    return dict(report.facts), " ".join(report.advice)
+
+
+def test_healthy_run_gets_no_advice():
+    norms = np.random.default_rng(0).uniform(1, 2, 100)
+    facts, advice = summarize({"a": 0.6 * norms, "b": 0.8 * norms})
+    assert not advice
+    low, median, high = np.percentile(norms, [10, 50, 90])
+    assert facts["Norm"].startswith(f"p10 {low:.3g}, median {median:.3g}, p90 {high:.3g}")
+    assert facts["Share of squared norm"] == "64.0% 'b'\n36.0% 'a'"
+    assert not any(label.startswith("Growth") for label in facts)
+
+
+def test_finds_the_leaf_that_grew_before_the_trouble():
+    growing = np.concatenate([ONES[:80], 2.0 ** np.arange(1, 11), [INF] * 10]) / 100
+    facts, advice = summarize({"large": 50 * ONES, "rnn": growing, "small": ONES})
+    assert facts["Growth before step 90"] == "1.02e+03x 'rnn' (0.01 to 10.2)"
+    assert facts["Non-finite at step 90"] == "1 of 3: 'rnn'"
+    assert facts["Longest non-finite run"] == "10 from step 90, still going"
+    assert facts["Skipped [finite]"] == "10 of 100 steps (10.0%)"
+    assert "at step 90" in advice
+
+
+@pytest.mark.parametrize("clip", [None, 1e9])
+def test_an_explosion_is_told_from_a_bad_batch(clip):
+    tx = clipx.guard(PLAIN, clip, history=100)
+    _, advice = summarize({"a": np.append(2 * ONES[:90], [800, NAN])}, tx)
+    assert "400 times its median just before step 91" in advice
+    assert ("clip at about 2 " in advice) == (clip is None)
+    assert "blown up" not in summarize({"a": np.append(ONES[:91], NAN)}, tx)[1]
+
+
+@pytest.mark.parametrize("outer", [clipx.skip_nonfinite, clipx.dynamic_loss_scale])
+def test_an_explosion_is_found_behind_a_skip_outside_the_history(outer):
+    tx = outer(clipx.guard(PLAIN, 1e-6, history=100))
+    facts, advice = summarize({"a": np.concatenate([ONES[:30], [1e3], NAN * ONES[:20]])}, tx)
+    assert "1e+03 times its median" in advice and "raise the limit" not in advice
+    assert facts["Steps"] == "51 (history: 0 to 30, counting only the steps that reached it)"
+
+
+def test_finds_the_leaf_behind_a_finite_peak():
+    facts, _ = summarize({"a": ONES, "b": np.where(np.arange(100) == 70, 500, 1)})
+    assert facts["Growth to the peak at step 70"] == "500x 'b' (1 to 500)"
+
+
+def test_blames_no_leaf_for_a_nan_in_the_forward_pass():
+    poisoned = np.where(np.arange(100) == 50, NAN, 1)
+    facts, advice = summarize({"a": poisoned, "b": poisoned})
+    assert facts["Non-finite at step 50"] == "every leaf"
+    assert "cannot say where" in advice
+
+
+def test_suggests_a_better_limit():
+    _, advice = summarize({"a": np.linspace(10, 20, 100)}, clipx.guard(PLAIN, history=100))
+    assert "clipped 100% of the last 100" in advice and "about 19 " in advice
+
+
+@pytest.mark.parametrize("clip", [clipx.autoclip(), clipx.adagc()])
+def test_frequent_clipping_is_normal_for_adaptive_clips(clip):
+    facts, advice = summarize(
+        {"a": np.linspace(10, 20, 100)}, clipx.guard(PLAIN, clip, history=100)
+    )
+    assert int(facts["Clipped [clip]"].split()[0]) >= 99
+    assert not advice
+
+
+def test_names_leaves_without_gradient():
+    _, advice = summarize({"a": ONES, "unused": 0 * ONES})
+    assert "1 of 2 leaves had a zero gradient" in advice and "'unused'" in advice
+
+
+def test_loss_scale_at_its_floor():
+    _, advice = summarize({"a": INF * ONES}, clipx.dynamic_loss_scale(clipx.guard(PLAIN)))
+    assert "floor of 1, and 85 steps overflowed there" in advice
+
+
+def test_without_a_history_or_any_step():
+    facts, advice = summarize({"a": 3 * ONES}, clipx.guard(PLAIN, 5.0))
+    assert facts["Latest norm"] == "3" and "history=1000" in advice
+    fresh = clipx.summary(clipx.guard(PLAIN, history=5).init(array(0)))
+    assert dict(fresh.facts)["Steps"] == "0"
+    with pytest.raises(ValueError, match="no clipx records"):
+        clipx.summary(optax.adam(0.1).init(array(0)))
+
+
+def test_a_thousand_leaves_fit_one_screen():
+    norms = np.random.default_rng(0).lognormal(size=(30, 1000)) * (np.arange(1000) % 4 > 0)
+    norms[20, :600] = NAN
+    tx, params = clipx.guard(PLAIN, history=30, stacked=True), {"block": norms[0]}
+    lines = str(clipx.summary(scan(tx, {"block": norms})[2], params)).splitlines()
+    assert len(lines) <= 30 and max(map(len, lines)) <= 100
+
+
+def test_leaf_names_stay_text():
+    grads = {"<script>alert(1)</script>": array(1), "$a$\nb": array(2)}
+    report = clipx.summary(once(clipx.guard(PLAIN, name="<b>"), grads)[1], grads)
+    tags, texts, parser = set(), [], html.parser.HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
+    parser.feed(report._repr_html_())
+    assert tags == {"table", "tr", "th", "td", "span", "br"}
+    assert all(repr(name) in "".join(texts) and repr(name) in str(report) for name in grads)
+    assert max(text.count("$") for text in texts) == 1
+
+
+def test_an_ensemble_must_be_picked_from():
+    tx = clipx.guard(PLAIN)
+    with pytest.raises(ValueError, match="2 different runs"):
+        clipx.summary(jax.vmap(lambda g: tx.update(g, tx.init(g))[1])(array([1, 2])))
