@@ -1,0 +1,111 @@
+import json
+import math
+import re
+
+import gpt2
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+from flax import nnx
+from support import assert_close, python
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+pytestmark = pytest.mark.programs
+
+
+def example(name, *args, **options):
+    return python(f"examples/{name}.py", *args, **options)
+
+
+def numbers(pattern, text):
+    return [float(x) for x in re.findall(pattern + r" +(\S+)", text)]
+
+
+def test_the_guarded_language_model_survives_and_the_plain_one_does_not(tmp_path):
+    out = example("train_lm", "--steps", 100, "--plot", tmp_path / "norms.png").stdout
+    assert math.isnan(numbers("without clipx:", out)[0])
+    assert numbers("with clipx:", out)[0] < 3.2  # Byte frequencies alone reach about 3.3.
+    assert "3 of 100 steps" in out and "injected" in out
+    assert (tmp_path / "norms.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("content", "cause"), [(None, "cannot read"), (b"short", "5 bytes")])
+def test_unusable_text_gets_one_line(content, cause, tmp_path):
+    if content:
+        (tmp_path / "text").write_bytes(content)
+    done = example("train_lm", "--text", tmp_path / "text", check=False)
+    assert done.returncode == 1
+    assert cause in done.stderr and len(done.stderr.splitlines()) == 1
+
+
+def test_batch_statistics_survive_a_nan():
+    out = example("linen_batch_norm").stdout
+    assert numbers("Skipped steps:", out) == [1]
+    assert numbers("Held-out loss:", out)[0] < 0.2
+
+
+def test_ways_to_clip():
+    lines = example("ways_to_clip").stdout.splitlines()
+    rows = {line[:16].strip(): np.array(line[16:].split(), float) for line in lines}
+    assert_close(rows["global norm"], [1.5, -2, 6, 0])
+    assert_close(rows["joint norm"], [0.3, -0.4, 1.2, 0])
+    gradient = rows.pop("gradient")
+    assert len(rows) == 14
+    assert all(np.linalg.norm(row) < np.linalg.norm(gradient) for row in rows.values())
+
+
+def test_sharded_training():
+    out = example("train_sharded", "--steps", 12, JAX_PLATFORMS="cpu").stdout
+    assert "8 devices; each holds (8, 256)" in out
+    assert numbers("skipped", out) == [0, 1, 1]
+    assert numbers("loss", out)[-1] < numbers("loss", out)[0] - 1
+
+
+def test_tensorboard_reads_back_what_was_logged(tmp_path):
+    example("log_to_tensorboard", "--steps", 20, "--logdir", tmp_path)
+    events = EventAccumulator(str(tmp_path)).Reload()
+    leaves = [tag for tag in events.Tags()["scalars"] if tag.startswith("grad/norm/")]
+    assert "grad/norm/head/kernel" in leaves
+    assert [(e.step, e.value) for e in events.Scalars("finite/ok")] == [(9, 1), (19, 1)]
+    joint = np.linalg.norm([events.Scalars(tag)[-1].value for tag in leaves])
+    assert_close(events.Scalars("grad/norm")[-1].value, joint)
+
+
+@pytest.fixture
+def tiny_gpt2(tmp_path):
+    """A folder in the hub's format, with random weights."""
+    config = {"model_type": "gpt2", "layer_norm_epsilon": 1e-5, "vocab_size": 256}
+    config |= {"n_embd": 16, "n_head": 2, "n_layer": 1, "n_positions": 64}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    weights = nnx.to_flat_state(nnx.state(gpt2.GPT2(config, jnp.float32, nnx.Rngs(0))))
+    stored = {f"transformer.{gpt2.stored_name(path)}": np.array(x[...]) for path, x in weights}
+    assert "transformer.h.0.attn.c_attn.weight" in stored
+    safetensors.numpy.save_file(stored, tmp_path / "model.safetensors")
+    # One token for each byte, in the printable alphabet of byte-level BPE.
+    alphabet = map(chr, [*range(33, 127), *range(161, 173), *range(174, 324)])
+    tokenizer = {
+        "version": "1.0",
+        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True},
+        "model": {"type": "BPE", "vocab": {c: i for i, c in enumerate(alphabet)}, "merges": []},
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return tmp_path
+
+
+def test_fine_tuning_resumes_mid_window(tiny_gpt2):
+    def train(steps, *more):
+        settings = "--model", tiny_gpt2, "--rate", 0.02, "--steps", steps
+        return example("finetune_gpt2", *settings, *more).stdout
+
+    unbroken, saving = train(40), ("--checkpoints", tiny_gpt2 / "saved")
+    assert numbers("in window", train(18, *saving))[-1] > 0
+    resumed = train(40, *saving)
+    assert resumed.startswith("Resumed from step 18")
+    assert resumed.splitlines()[2:] == unbroken.splitlines()[1:]
+    assert numbers("held-out loss", unbroken)[-1] < numbers("held-out loss", unbroken)[0] - 0.5
+
+
+def test_folder_without_a_model(tmp_path):
+    with pytest.raises(SystemExit, match=r"cannot load.*config\.json"):
+        gpt2.load(str(tmp_path), jnp.float16)
