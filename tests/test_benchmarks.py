@@ -1,0 +1,52 @@
+"""The benchmarks run, and the memory they report stays low. Nothing here looks at a time."""
+
+import json
+
+import jax
+import optax
+import pytest
+from support import assert_close, python
+from workloads import ADAMW, Model, by_hand, optax_stack, optimizer_step
+
+import clipx
+
+pytestmark = pytest.mark.programs
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [clipx.guard(ADAMW), by_hand(ADAMW), clipx.accumulate(clipx.guard(ADAMW), 8)],
+    ids=["guard", "by hand", "accumulate"],
+)
+def test_no_copy_of_the_gradient_is_stored(tx):
+    if jax.__version_info__ < (0, 10):
+        pytest.skip("older compilers keep a second copy of the moments")
+    model = Model(512, 2, 16384)
+    params = model.shapes()
+    program = optimizer_step(tx).lower(params, jax.eval_shape(tx.init, params), params).compile()
+    assert program.memory_analysis().temp_size_in_bytes <= 0.1 * model.nbytes
+
+
+def test_the_baseline_does_the_same_job():
+    model = Model(4, 1, 8)
+    grads, results = model.gradient(5.0), []
+    for tx in (optax_stack(optax.sgd(1.0)), clipx.guard(optax.sgd(1.0))):
+        params = model.random(0, 0.02)
+        results.append(optimizer_step(tx)(params, tx.init(params), grads)[0])
+    assert_close(*results, 1e-4)
+
+
+def test_speed_table():
+    out = python("benchmarks/speed.py", "--shape", 8, 1, 16, "--rounds", 2).stdout
+    assert all(f"| {row} |" in out for row in ("bare", "optax stack", "guard", "chained by hand"))
+
+
+def test_method_comparison(tmp_path):
+    settings = "--steps", 40, "--seeds", 1, "--methods", "guard", "--out", tmp_path
+    assert "Largest usable rate" in python("benchmarks/compare_methods.py", *settings).stdout
+    faulty = {
+        r["method"]: r for r in json.loads((tmp_path / "runs.json").read_text()) if r["faulty"]
+    }
+    assert faulty["guard"]["skipped"] > 0 and faulty["guard"]["loss"] < 5
+    assert not faulty["no clipping"]["loss"] < 5
+    assert (tmp_path / "methods.png").exists()
