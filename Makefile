@@ -1,0 +1,44 @@
+# Each target installs what it needs into $(VENV), on first use.
+PYTHON ?= python3
+VENV ?= .venv
+PINS ?=
+ARGS ?=
+RUN = $(VENV)/bin/python
+
+.PHONY: demo test lint bench bench-torch bench-tpu compare notebooks
+
+demo: $(VENV)/.examples
+	$(RUN) examples/train_lm.py $(ARGS)
+
+test: $(VENV)/.test
+	$(RUN) -m pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+lint: $(VENV)/.lint $(VENV)/.plot
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+bench: $(VENV)/.examples
+	$(RUN) benchmarks/speed.py $(ARGS)
+
+bench-torch: $(VENV)/.torch
+	$(RUN) benchmarks/speed.py torch $(ARGS)
+
+# libtpu gets an environment of its own, so that other programs do not look for a TPU.
+bench-tpu:
+	$(MAKE) VENV=$(VENV)-tpu PINS="'jax[tpu]'" $(VENV)-tpu/.plot
+	$(VENV)-tpu/bin/python benchmarks/tpu_compile.py $(ARGS)
+
+compare: $(VENV)/.examples
+	$(RUN) benchmarks/compare_methods.py $(ARGS)
+
+notebooks: $(VENV)/.test
+	$(VENV)/bin/jupyter execute --inplace notebooks/*.ipynb
+
+$(RUN):
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "clipx needs Python 3.11+: pass PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.%: pyproject.toml | $(RUN)
+	$(RUN) -m pip install -q --disable-pip-version-check -e '.[$*]' $(PINS)
+	@touch $@
