@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jax import lax
 
-from clipx import _dtypes, _find, _gate, _mesh, _paths, _validate
+from clipx import _dtypes, _find, _gate, _paths, _validate
 from clipx._record import Recorder, State, bump, revise
 from clipx._scope import Leaves, Scope
 from clipx._types import Array, Optimizer, PyTree, Transformation
@@ -71,7 +71,7 @@ def accumulate(
         leaves = _UNCHECKED.of_updates(updates)
         record, window, inner_state = recorder.open(state, leaves)
         extra = dict(extra)
-        weight = _mesh.agree(_weight(extra.pop("weight", None)), unknown_too=scope.sets("specs"))
+        weight = _weight(extra.pop("weight", None), scope, updates)
         flush = jnp.asarray(extra.pop("flush", False), bool)
 
         counted = ok & (weight != 0)
@@ -82,8 +82,7 @@ def accumulate(
         means = _blend(buffers, leaves.values, weights, counted)
         value = window["value"]
         if extra.get("value") is not None:
-            _validate.step_value("value", extra["value"])
-            given = _mesh.agree(_dtypes.scalar(extra["value"], jnp.float32), unknown_too=False)
+            given = scope.shared_scalar("value", extra["value"], updates)
             (value,) = _blend([value], [given], weights, counted)
             extra["value"] = value
 
@@ -136,13 +135,13 @@ def reset_accumulation(state: PyTree) -> PyTree:
 _UNCHECKED = Scope(stacked=False, specs=jax.sharding.PartitionSpec())
 
 
-def _weight(weight: Any) -> Array:
+def _weight(weight: Any, scope: Scope, updates: PyTree) -> Array:
     if weight is None:
         return jnp.ones((), jnp.float32)
     _validate.step_value("weight", weight)
     if not isinstance(weight, jax.Array):
         _validate.number("weight", weight, "finite and at least 0", lambda x: 0 <= x < np.inf)
-    return _checked(_dtypes.scalar(weight, jnp.float32))
+    return scope.shared_scalar("weight", _checked(_dtypes.scalar(weight, jnp.float32)), updates)
 
 
 @jax.jit

@@ -37,14 +37,16 @@ def psum(x: Any, axes: Axes) -> Any:
     return jax.lax.psum(x, axes) if axes else x
 
 
-def agree(x: Array, *, unknown_too: bool) -> Array:
+def agree(x: Array, named: Axes | None) -> Array:
     """The mean of `x` over the manual axes where it varies, so that all devices decide alike.
 
-    With `check_vma=False`, JAX does not track that. `unknown_too` then averages over every axis.
+    Under `pmap` or `check_vma=False`, JAX does not track that. Devices there may be separate runs,
+    so they are averaged only if `specs` was given. `named` then holds its axes, which the `pmap`
+    of older releases puts in no mesh.
     """
     axes = varying(x)
-    if unknown_too:
-        manual = jax.sharding.get_abstract_mesh().manual_axes
+    if named is not None:
+        manual = union([jax.sharding.get_abstract_mesh().manual_axes, named])
         axes = union([axes, tuple(a for a in manual if not varying(jax.lax.axis_index(a)))])
     return jax.lax.pmean(x, axes) if axes else x
 

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from clipx import _dtypes, _mesh, _paths
+from clipx import _dtypes, _mesh, _paths, _validate
 from clipx._types import Array, PyTree
 
 
@@ -163,6 +163,15 @@ class Scope:
     def sets(self, argument: str) -> bool:
         """Whether `specs` or `stacked` is given, here or further out."""
         return getattr(self, argument) is not None or argument in _inherited.get({})
+
+    def shared_scalar(self, argument: str, value: Any, updates: PyTree) -> Array:
+        """A scalar passed to `update`, as a float32 that is the same on all devices."""
+        _validate.step_value(argument, value)
+        named = None
+        if self.sets("specs"):
+            leaves = Scope(stacked=False, specs=self.specs).of_params(updates)
+            named = _mesh.union(layout.axes for layout in leaves.layouts)
+        return _mesh.agree(_dtypes.scalar(value, jnp.float32), named)
 
     def _setting(self, argument: str, leaves: Leaves) -> list[Any]:
         if getattr(self, argument) is None:

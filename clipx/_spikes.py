@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from clipx import _dtypes, _finite, _mesh, _validate
+from clipx import _finite, _validate
 from clipx._adaptive import observed
 from clipx._gate import gate
 from clipx._measure import measure, offering
@@ -68,8 +68,7 @@ def skip_spikes(
         record, statistics, inner_state = recorder.open(state, leaves)
         loss = extra.get("value")
         if loss is not None:
-            _validate.step_value("value", loss)
-            loss = _mesh.agree(_dtypes.scalar(loss, jnp.float32), unknown_too=scope.sets("specs"))
+            loss = scope.shared_scalar("value", loss, updates)
         norms = measure(leaves)
         ok, record, statistics = _judge(record, statistics, norms, loss, sigma)
         with scope.handed_down(updates), offering(leaves, norms):

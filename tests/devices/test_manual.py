@@ -102,6 +102,36 @@ def test_a_loss_spike_on_one_device_makes_all_skip(check_vma):
     assert_close(updates, [0, 0])
 
 
+def test_a_loss_spike_on_one_device_makes_all_skip_under_pmap():
+    tx, grads = clipx.skip_spikes(PLAIN, window=4, specs=P("i")), jnp.ones((2, 1))
+    state = jax.pmap(tx.init, "i")(grads)
+    update = jax.pmap(lambda g, s, loss: tx.update(g, s, value=loss), "i")
+    for loss in ([1, 1], [1, 1], [1, 99]):
+        updates, state = update(grads, state, array(loss))
+    assert_close(updates, [[0], [0]])
+
+
+@pytest.mark.parametrize("mode", ["checked", "unchecked", "pmap"])
+def test_all_devices_accumulate_one_loss_and_one_weight(mode):
+    emit_loss = optax.GradientTransformationExtraArgs(
+        PLAIN.init, lambda g, state, params, value: (g * 0 + value, state)
+    )
+    tx = clipx.accumulate(emit_loss, 2, specs=P("x"))
+
+    def window(grads, losses, weights):
+        state = tx.init(grads)
+        for i in range(2):
+            updates, state = tx.update(grads, state, value=losses[0, i], weight=weights[0, i])
+        return updates
+
+    inputs = jnp.ones(2), array([[1, 10], [3, 30]]), array([[1, 2], [5, 0]])
+    if mode == "pmap":
+        found = jax.pmap(window, "x")(*(x[:, None] for x in inputs)).ravel()
+    else:
+        found = mapped(window, P("x"), P("x"), mode == "checked")(*inputs)
+    assert_close(found, [(3 * 2 + 1 * 20) / 4] * 2)
+
+
 def test_pmap_with_the_full_stack():
     inner = clipx.accumulate(clipx.guard(PLAIN, history=4), 1)
     tx = clipx.dynamic_loss_scale(inner, initial=1.0, specs={"split": P("i"), "whole": P()})
