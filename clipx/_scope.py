@@ -220,7 +220,7 @@ def _candidates(tree: PyTree, *, strict: bool, mask: PyTree) -> Leaves:
             found = f"has dtype {x.dtype}" if hasattr(x, "dtype") else f"is {x!r}"
             raise TypeError(
                 f"Gradients must be float or complex, but the leaf {name!r} {found}. "
-                "Cast it, or leave it out with `mask=`."
+                "Cast it, or leave it out with `mask=` or `optax.masked`."
             )
     return leaves
 
