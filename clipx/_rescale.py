@@ -1,10 +1,11 @@
 """The first action: multiplying by `limit / norm`, without losing range or bits."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from clipx import _dtypes, _platform
@@ -44,9 +45,14 @@ def toward(norms: Norms, limit: Array) -> tuple[Factor, Array]:
 @functools.partial(jax.jit, static_argnums=1)
 def rescale_rows(values: list[Array], layouts: tuple[Layout, ...], factor: Factor) -> list[Array]:
     """Applies one factor to everything, or one to each row."""
+    first: list[Any] = starts(layouts)
+    if factor.active.ndim:
+        # With its row hidden from XLA, a leaf's kernels are those of any leaf of its shape, and
+        # are compiled once.
+        factor, first = lax.optimization_barrier((factor, list(map(np.uint32, first))))
     return [
         rescale(x, Factor(*(layout.own(part, start, x) for part in factor)))
-        for x, layout, start in zip(values, layouts, starts(layouts), strict=True)
+        for x, layout, start in zip(values, layouts, first, strict=True)
     ]
 
 

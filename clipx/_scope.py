@@ -37,13 +37,13 @@ class Layout(NamedTuple):
     def layer_axes(self) -> _mesh.Axes:
         return self.split[0] if self.layers and self.split else ()
 
-    def own(self, rows: Array, start: int, x: Array) -> Array:
+    def own(self, rows: Array, start: int | Array, x: Array) -> Array:
         """The entries of `rows` that belong to this device's part of `x`, shaped to broadcast."""
         if rows.ndim == 0:
             return rows
         if self.layers is None:
-            return jax.lax.index_in_dim(rows, start, keepdims=False)
-        mine = rows[start : start + self.layers]
+            return jax.lax.dynamic_index_in_dim(rows, start, keepdims=False)
+        mine = jax.lax.dynamic_slice_in_dim(rows, start, self.layers)
         if self.layer_axes:
             mine = mine.reshape(-1, x.shape[0])[jax.lax.axis_index(self.layer_axes)]
         return mine.reshape(mine.shape + (1,) * (x.ndim - 1))
