@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import clipx
@@ -46,12 +47,12 @@ class Model:
         return self.values * jnp.dtype(self.dtype).itemsize
 
     def random(self, seed: int, deviation: float) -> Any:
-        shapes, structure = jax.tree.flatten(self.shapes())
-        keys = jax.random.split(jax.random.key(seed), len(shapes))
-        pairs = zip(keys, shapes, strict=True)
-        return structure.unflatten(
-            [(deviation * jax.random.normal(key, x.shape)).astype(x.dtype) for key, x in pairs]
-        )
+        rng = np.random.default_rng(seed)
+
+        def draw(x: jax.ShapeDtypeStruct) -> jax.Array:
+            return jnp.array((deviation * rng.standard_normal(x.shape, np.float32)).astype(x.dtype))
+
+        return jax.tree.map(draw, self.shapes())
 
     def gradient(self, norm: float = 0.5) -> Any:
         return self.random(1, norm / self.values**0.5)

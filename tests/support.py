@@ -1,5 +1,6 @@
 """Helpers that many test files share."""
 
+import functools
 import os
 import pathlib
 import subprocess
@@ -40,13 +41,17 @@ def scan(tx, stream, state=None, **extras):
     stream, extras = jax.tree.map(array, (stream, extras), is_leaf=lambda x: isinstance(x, list))
     if state is None:
         state = tx.init(jax.tree.map(lambda x: x[0], stream))
+    state, (updates, metrics) = _scan(tx, state, (stream, extras))
+    return *jax.device_get((updates, metrics)), state
 
+
+@functools.partial(jax.jit, static_argnums=0)
+def _scan(tx, state, steps):
     def step(state, inputs):
         updates, state = tx.update(inputs[0], state, **inputs[1])
         return state, (updates, clipx.metrics(state))
 
-    state, (updates, metrics) = jax.lax.scan(step, state, (stream, extras))
-    return *jax.device_get((updates, metrics)), state
+    return jax.lax.scan(step, state, steps)
 
 
 def wide(x):

@@ -83,7 +83,7 @@ def test_clips_are_exact_at_any_magnitude(dtype, ord, request):
 def test_input_within_the_limit_keeps_its_bits(dtype):
     tiny = float(jnp.finfo(dtype).smallest_subnormal)
     tree = [array([0.5, -0.0, tiny, -3 * tiny], dtype), array(0.3, dtype)]
-    for tx in (
+    clips = (
         clipx.clip_by_global_norm(1.0),
         clipx.clip_by_global_norm(INF),
         clipx.clip_by_leaf_norm(1.0),
@@ -92,8 +92,11 @@ def test_input_within_the_limit_keeps_its_bits(dtype):
         clipx.zclip(),
         clipx.autoclip(),
         clipx.adagc(),
-    ):
-        assert_same_bits(jax.jit(tx.update)(tree, tx.init(tree))[0], tree)
+    )
+    each = jax.jit(
+        lambda states, tree: [tx.update(tree, states[i])[0] for i, tx in enumerate(clips)]
+    )
+    assert_same_bits(each([tx.init(tree) for tx in clips], tree), [tree] * len(clips))
 
 
 @pytest.mark.parametrize("size", [1, 2, 5000])
