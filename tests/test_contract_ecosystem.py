@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
@@ -9,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from catalog import ADAM, CATALOG, NAMES, SAME_SHAPE, batched, make, parameters, stream
+from catalog import ADAM, CATALOG, NAMES, SAME_SHAPE, make, parameters, stream
 from flax import linen, nnx
 from flax.training.train_state import TrainState
-from support import assert_close, assert_same_bits, random_like, run
+from support import assert_close, assert_same_bits, run
 
 import clipx
 
@@ -22,6 +23,10 @@ every = pytest.mark.parametrize("name", NAMES)
 @functools.cache
 def reference(name):
     return run(make(name), stream(name, parameters(), bad=False), parameters())
+
+
+def shaped_like(model, tree):
+    return jax.tree.unflatten(jax.tree.structure(model), jax.tree.leaves(tree))
 
 
 @every
@@ -96,9 +101,7 @@ def test_train_state_with_boxed_parameters(name):
 
     state = TrainState.create(apply_fn=None, params=box(parameters()), tx=make(name))
     step = jax.jit(lambda state, grads: state.apply_gradients(grads=grads))
-    grads = jax.tree.leaves(stream(name, parameters(), bad=False)[0])
-    grads = jax.tree.unflatten(jax.tree.structure(state.params), grads)
-    state = step(state, grads)
+    state = step(state, shaped_like(state.params, stream(name, parameters(), bad=False)[0]))
     assert_close(
         linen.unbox(state.params), optax.apply_updates(parameters(), reference(name)[0][0])
     )
@@ -107,36 +110,49 @@ def test_train_state_with_boxed_parameters(name):
     )
 
 
+class NnxModel(nnx.Module):
+    def __init__(self):
+        self.dense = nnx.Linear(3, 4, rngs=nnx.Rngs(0))
+        self.gain = nnx.Param(jnp.zeros(()))
+
+
 @every
 def test_nnx_optimizer(name):
-    model = nnx.Linear(3, 4, rngs=nnx.Rngs(0))
-    start = nnx.to_pure_dict(nnx.state(model))
+    model, (updates, state) = NnxModel(), reference(name)
+    start = shaped_like(nnx.state(model), parameters())
+    nnx.update(model, start)
     optimizer = nnx.Optimizer(model, make(name), wrt=nnx.Param)
     step = nnx.jit(lambda model, optimizer, grads: optimizer.update(model, grads))
-    for seed in range(2):
-        step(model, optimizer, batched(name, random_like(nnx.state(model), seed)))
-
-    tx, params = make(name), start
-    state, update = tx.init(params), jax.jit(tx.update)
-    for seed in range(2):
-        updates, state = update(batched(name, random_like(start, seed)), state, params)
-        params = optax.apply_updates(params, updates)
-    assert_close(nnx.to_pure_dict(nnx.state(model)), params)
+    for grads, expected in zip(stream(name, parameters(), bad=False), updates, strict=True):
+        # The reference holds its parameters still.
+        nnx.update(model, shaped_like(start, parameters()))
+        step(model, optimizer, shaped_like(start, grads))
+        moved = optax.apply_updates(parameters(), expected)
+        assert_close(nnx.to_pure_dict(nnx.state(model)), moved)
     for holder in (optimizer, optimizer.opt_state, nnx.state(optimizer)):
-        assert_close(clipx.metrics(holder, nnx.state(model)), clipx.metrics(state, params))
+        assert_close(clipx.metrics(holder, nnx.state(model)), clipx.metrics(state, parameters()))
+
+
+class EquinoxModel(eqx.Module):
+    dense: dict
+    gain: jax.Array
+    activation: Callable = jax.nn.relu
+
+    def __call__(self, x):
+        return self.gain * self.activation(x @ self.dense["kernel"] + self.dense["bias"])
 
 
 @every
 def test_equinox(name):
-    model = eqx.nn.MLP(2, 2, 3, 1, key=jax.random.key(0))
-    params, tx = eqx.filter(model, eqx.is_array), make(name)
-    grads = batched(name, eqx.filter_grad(lambda m: 100 * m(jnp.ones(2)).sum())(model))
-    updates, state = eqx.filter_jit(tx.update)(grads, tx.init(params), params)
-    flat = jax.tree.leaves(params)
-    expected, plain = jax.jit(tx.update)(jax.tree.leaves(grads), tx.init(flat), flat)
-    assert_close(jax.tree.leaves(updates), expected)
-    assert np.isfinite(eqx.apply_updates(model, updates)(jnp.ones(2))).all()
-    assert len(clipx.metrics(state, params)) == len(clipx.metrics(plain, flat))
+    model, tx, (expected, plain) = EquinoxModel(**parameters()), make(name), reference(name)
+    params = eqx.filter(model, eqx.is_array)
+    gradient = eqx.filter_grad(lambda m: m(jnp.ones(3)).sum())(model)
+    state, update = tx.init(params), eqx.filter_jit(tx.update)
+    for grads, right in zip(stream(name, parameters(), bad=False), expected, strict=True):
+        updates, state = update(shaped_like(gradient, grads), state, params)
+        assert_close(updates, shaped_like(params, right))
+    assert np.isfinite(eqx.apply_updates(model, updates)(jnp.ones(3))).all()
+    assert_close(clipx.metrics(state, params), clipx.metrics(plain, parameters()))
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,12 @@ def run_mapped(tx, steps, specs, check_vma):
     update = mapped(
         tx.update, (specs, state_specs(state), SPECS), (SPECS, state_specs(state)), check_vma
     )
+    # Placed as `update` returns it, so that the second step needs no program of its own.
+    state = jax.tree.map(
+        lambda x, spec: jax.device_put(x, jax.NamedSharding(mesh_of(), spec)),
+        state,
+        state_specs(state),
+    )
     for grads in steps:
         updates, state = update(grads, state, PARAMS)
         outputs.append(updates)
