@@ -13,7 +13,7 @@ demo: $(VENV)/.examples
 test: $(VENV)/.test
 	$(RUN) -m pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-lint: $(VENV)/.lint $(VENV)/.plot
+lint: $(VENV)/.lint
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy

@@ -11,13 +11,8 @@ os.environ.setdefault("MPLBACKEND", "agg")
 
 # The number of devices is fixed at start-up, so test_devices.py runs these in another process.
 collect_ignore = [] if os.environ.get("JAX_NUM_CPU_DEVICES") == "8" else ["devices"]
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if {"both_paths", "all_paths"} & set(item.fixturenames):
-            item.add_marker("numerics")
+GPU = pytest.param("cuda", marks=pytest.mark.as_gpu)
+TPU = pytest.param("tpu", marks=pytest.mark.as_tpu)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -47,12 +42,12 @@ def _as_on(platform):
     jax.clear_caches()
 
 
-@pytest.fixture(scope="module", params=["native", "cuda"])
+@pytest.fixture(scope="module", params=["native", GPU])
 def both_paths(request):
     yield from _as_on(request.param)
 
 
-@pytest.fixture(scope="module", params=["native", "cuda", "tpu"])
+@pytest.fixture(scope="module", params=["native", GPU, TPU])
 def all_paths(request):
     """For tests of the sums themselves, which alone differ between GPU and TPU."""
     yield from _as_on(request.param)
