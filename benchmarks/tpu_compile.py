@@ -26,6 +26,8 @@ OFFLINE = {
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
 }
 EXAMPLES = 2
+# A prefetch into on-chip memory counts as bytes on top of the read that it serves.
+NO_PREFETCH = {"xla_msa_enable": False}
 
 
 def pipelines() -> dict[str, Any]:
@@ -65,7 +67,9 @@ def pipelines() -> dict[str, Any]:
     }
 
 
-def count(name: str, tx: Any, model: Model, devices: list[Any]) -> tuple[float, float, str]:
+def count(
+    name: str, tx: Any, model: Model, devices: list[Any], options: Any = None
+) -> tuple[float, float, str]:
     mesh, params = Mesh(np.array(devices), "fsdp"), model.shapes()
 
     def placed(x: Any, batch: tuple[int, ...] = ()) -> jax.ShapeDtypeStruct:
@@ -76,7 +80,7 @@ def count(name: str, tx: Any, model: Model, devices: list[Any]) -> tuple[float, 
     batch = (EXAMPLES,) if name == "clip_per_example" else ()
     carry = jax.tree.map(placed, (params, jax.eval_shape(tx.init, params)))
     grads = jax.tree.map(lambda x: placed(x, batch), params)
-    program = optimizer_step(tx).lower(*carry, grads).compile()
+    program = optimizer_step(tx).lower(*carry, grads).compile(options)
     pattern = r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
     found = collections.Counter(re.findall(pattern, program.as_text()))
     share = model.nbytes / len(devices)
@@ -100,14 +104,16 @@ def main() -> None:
     chips = topologies.get_topology_desc("v5e:2x2", "tpu").devices
 
     print(f"jax {jax.__version__}, TPU v5e, {model}. Compiler counts, not timings.\n")
-    print("| | Bytes | Over optax stack | Scratch | Four chips: bytes | Scratch | Collectives |")
-    print("|---" * 7 + "|")
+    header = ["Bytes, no prefetch", "Over optax stack", "Bytes", "Scratch"]
+    header += ["Four chips: bytes", "Scratch", "Collectives"]
+    print(f"| | {' | '.join(header)} |\n{'|---' * (1 + len(header))}|")
     baseline = None
     for name in dict.fromkeys(["optax stack", *(args.names or txs)]):
+        direct, _, _ = count(name, txs[name], model, chips[:1], NO_PREFETCH)
         one, four = (count(name, txs[name], model, chips[:n]) for n in (1, 4))
-        baseline = baseline or one[0]
+        baseline = baseline or direct
         print(
-            f"| {name} | {one[0]:.1f} | {one[0] / baseline:.2f} | {one[1]:.3f} "
+            f"| {name} | {direct:.1f} | {direct / baseline:.2f} | {one[0]:.1f} | {one[1]:.3f} "
             f"| {four[0]:.1f} | {four[1]:.3f} | {four[2]} |",
             flush=True,
         )
