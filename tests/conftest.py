@@ -2,6 +2,7 @@ import os
 
 import jax
 import pytest
+from support import ROOT
 
 from clipx import _platform
 
@@ -16,13 +17,11 @@ TPU = pytest.param("tpu", marks=pytest.mark.as_tpu)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compile_each_program_once(tmp_path_factory):
-    """One cache for this run's workers, and for the programs that they start."""
-    folder = tmp_path_factory.getbasetemp()
-    if "PYTEST_XDIST_WORKER" in os.environ:
-        folder = folder.parent
+def compile_each_program_once():
+    """One cache for all workers, for the programs that they start, and for later runs."""
+    folder = os.environ.get("JAX_COMPILATION_CACHE_DIR", str(ROOT / ".xla_cache"))
     settings = {
-        "jax_compilation_cache_dir": os.environ.get("JAX_COMPILATION_CACHE_DIR", f"{folder}/xla"),
+        "jax_compilation_cache_dir": folder,
         "jax_persistent_cache_min_compile_time_secs": 0,
     }
     for name, value in settings.items():
