@@ -10,6 +10,7 @@ from support import array, random_like
 import clipx
 
 ADAM = optax.adam(0.1)
+ADAMW = optax.adamw(optax.linear_schedule(0.1, 0.01, 10))
 RUNNING_MEAN = clipx.Threshold(
     init=lambda zeros: zeros + 1, update=lambda norm, mean: (mean, 0.9 * mean + 0.1 * norm)
 )
@@ -52,6 +53,15 @@ def make(which, inner=ADAM, **shared):
     if which == "record_history":
         return clipx.record_history(clipx.guard(inner, **shared), *args)
     return getattr(clipx, which)(*(inner if x is ADAM else x for x in args), **keywords, **shared)
+
+
+def full_stack():
+    guarded = clipx.guard(ADAMW, clipx.zclip(warmup=2, name="a/b.c"), history=4)
+    return clipx.dynamic_loss_scale(clipx.accumulate(guarded, 2), initial=4.0, interval=2)
+
+
+def build(name):
+    return full_stack() if name == "full_stack" else make(name)
 
 
 def taking(keyword, names=NAMES):

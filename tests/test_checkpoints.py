@@ -1,29 +1,15 @@
 """Saving, resuming, and moving a run into and out of clipx."""
 
-import pathlib
-
 import jax
 import jax.numpy as jnp
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from catalog import NAMES, make, parameters, stream
+from catalog import ADAMW, NAMES, build, full_stack, parameters, stream
 from flax import nnx, serialization
 from support import assert_close, assert_same_bits, random_like, run
 
 import clipx
-
-FIXTURES = pathlib.Path(__file__).parent / "fixtures"
-ADAMW = optax.adamw(optax.linear_schedule(0.1, 0.01, 10))
-
-
-def full_stack():
-    guarded = clipx.guard(ADAMW, clipx.zclip(warmup=2, name="a/b.c"), history=4)
-    return clipx.dynamic_loss_scale(clipx.accumulate(guarded, 2), initial=4.0, interval=2)
-
-
-def build(name):
-    return full_stack() if name == "full_stack" else make(name)
 
 
 def through_orbax(state, target, folder):
@@ -52,23 +38,6 @@ def test_resuming_mid_window_gives_the_same_bits(name, tmp_path):
     for through in (through_orbax, through_flax):
         restored = through(saved, tx.init(params), tmp_path)
         assert_same_bits(run(tx, steps[3:], params, restored), unbroken)
-
-
-@pytest.mark.parametrize("name", [*NAMES, "full_stack"])
-def test_state_of_format_1_opens_whole(name):
-    # Each file holds the state after the first three steps. Never write these files again.
-    tx, params, steps = build(name), parameters(), stream(name, parameters())
-    data = (FIXTURES / "v1" / f"{name}.msgpack").read_bytes()
-    restored = serialization.from_bytes(tx.init(params), data)
-    assert len(jax.tree.leaves(restored)) == len(
-        jax.tree.leaves(serialization.msgpack_restore(data))
-    )
-    updates, state = run(tx, steps[3:], params, restored)
-    expected, unbroken = run(tx, steps, params)
-    assert_close(updates, expected[3:], 1e-4)
-    assert_close(clipx.metrics(state, params), clipx.metrics(unbroken, params))
-    if name in ("record_history", "full_stack"):
-        assert_close(clipx.history(state, params), clipx.history(unbroken, params))
 
 
 @stores

@@ -1,0 +1,81 @@
+"""What was released keeps working. The fixtures were written by that release: never redo them."""
+
+import inspect
+import json
+import operator
+import pickle
+
+import jax
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from catalog import build, parameters, stream
+from flax import serialization
+from support import NAN, ROOT, array, assert_close, assert_same_bits, run
+
+import clipx
+
+V1 = ROOT / "tests" / "fixtures" / "v1"
+SIGNATURES = json.loads((V1 / "signatures.json").read_text())
+KEYS = json.loads((V1 / "metric_keys.json").read_text())
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_public_names_keep_their_arguments_and_defaults(name):
+    assert name.split(".")[0] in clipx.__all__
+    now = [
+        [p.name, p.kind.name, None if p.default is p.empty else str(p.default)]
+        for p in inspect.signature(operator.attrgetter(name)(clipx)).parameters.values()
+    ]
+    released = SIGNATURES[name]
+    positional = [p for p in released if p[1] != "KEYWORD_ONLY"]
+    assert now[: len(positional)] == positional
+    assert all(p in now for p in released)
+    assert all(p[2] is not None for p in now if p not in released)
+
+
+@pytest.fixture(scope="module")
+def saved():
+    """The state of each transformation after its first three steps, from pickle and from Orbax."""
+    fresh = {name: build(name).init(parameters()) for name in KEYS}
+    with ocp.StandardCheckpointer() as checkpointer:
+        return pickle.loads((V1 / "states.pickle").read_bytes()), checkpointer.restore(
+            V1 / "orbax", fresh
+        )
+
+
+@pytest.mark.parametrize("name", KEYS)
+def test_state_of_format_1_opens_whole(name, saved):
+    tx, params, steps = build(name), parameters(), stream(name, parameters())
+    data = (V1 / f"{name}.msgpack").read_bytes()
+    restored = serialization.from_bytes(tx.init(params), data)
+    assert len(jax.tree.leaves(restored)) == len(
+        jax.tree.leaves(serialization.msgpack_restore(data))
+    )
+    pickled, from_orbax = (states[name] for states in saved)
+    assert_same_bits(from_orbax, pickled)
+    assert jax.eval_shape(lambda: pickled) == jax.eval_shape(tx.init, params)
+    assert sorted(clipx.metrics(restored, params)) == KEYS[name]
+
+    expected, unbroken = run(tx, steps, params)
+    for state in (restored, pickled):
+        updates, state = run(tx, steps[3:], params, state)
+        assert_close(updates, expected[3:], 1e-4)
+        assert_close(clipx.metrics(state, params), clipx.metrics(unbroken, params))
+        if name in ("record_history", "full_stack"):
+            assert_close(clipx.history(state, params), clipx.history(unbroken, params))
+
+
+def test_pickled_objects_open(caplog):
+    objects = pickle.loads((V1 / "objects.pickle").read_bytes())
+    assert objects["threshold"] == clipx.Threshold(operator.neg, divmod)
+    assert type(objects["threshold"]) is clipx.Threshold
+    assert type(objects["summary"]) is clipx.Summary and "2 of 3 steps" in str(objects["summary"])
+    error = objects["error"]
+    assert type(error) is clipx.NonFiniteGradientError
+    assert (error.step, error.length, error.leaves, error.protected) == (1, 2, ("w",), True)
+
+    # The reporter has logged one clipped step and two bad ones, so only the third is news.
+    _, state = run(clipx.guard(optax.identity()), [{"w": array(x)} for x in (5, NAN, NAN, NAN)])
+    objects["reporter"].flush(state)
+    assert len(caplog.messages) == 1 and "non-finite steps: 3" in caplog.messages[0]
