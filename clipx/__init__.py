@@ -1,34 +1,35 @@
 """Gradient clipping, skipping and diagnostics for JAX, as optax transformations."""
 
+from clipx import _moved as _moved
 from clipx import plot
-from clipx._accumulate import accumulate, reset_accumulation
-from clipx._adagc import adagc
-from clipx._adaptive import clip_by_threshold
-from clipx._agc import adaptive_grad_clip
-from clipx._autoclip import autoclip
-from clipx._elementwise import clamp, clip_by_value
-from clipx._finite import check_finite, skip_nonfinite
-from clipx._fixed import (
+from clipx._clips.adagc import adagc
+from clipx._clips.autoclip import autoclip
+from clipx._clips.by_norm import (
     clip_by_block_rms,
     clip_by_global_norm,
     clip_by_group_norm,
     clip_by_leaf_norm,
 )
-from clipx._functions import all_finite, clip_grad_norm, global_norm, leaf_norms
-from clipx._guard import guard
-from clipx._history import record_history
-from clipx._loss_scale import dynamic_loss_scale, scale_loss
-from clipx._metrics import metrics, reset_metrics, was_skipped
-from clipx._migrate import unwrap_state, wrap_state
-from clipx._per_example import clip_per_example
-from clipx._raise import NonFiniteGradientError, raise_if_nonfinite
-from clipx._report import report_norms
-from clipx._reporter import Reporter
-from clipx._spikes import skip_spikes
-from clipx._summary import Summary, summary
-from clipx._threshold import Threshold
-from clipx._timeline import history
-from clipx._zclip import zclip
+from clipx._clips.by_threshold import clip_by_threshold
+from clipx._clips.by_unit import adaptive_grad_clip
+from clipx._clips.by_value import clamp, clip_by_value
+from clipx._clips.functions import all_finite, clip_grad_norm, global_norm, leaf_norms
+from clipx._clips.per_example import clip_per_example
+from clipx._clips.threshold import Threshold
+from clipx._clips.zclip import zclip
+from clipx._readers.errors import NonFiniteGradientError, raise_if_nonfinite
+from clipx._readers.history import history
+from clipx._readers.metrics import metrics, reset_metrics, was_skipped
+from clipx._readers.migrate import unwrap_state, wrap_state
+from clipx._readers.reporter import Reporter
+from clipx._readers.summary import Summary, summary
+from clipx._wrappers.accumulate import accumulate, reset_accumulation
+from clipx._wrappers.guard import guard
+from clipx._wrappers.loss_scale import dynamic_loss_scale, scale_loss
+from clipx._wrappers.observers import report_norms
+from clipx._wrappers.record_history import record_history
+from clipx._wrappers.skip import check_finite, skip_nonfinite
+from clipx._wrappers.spikes import skip_spikes
 
 __version__ = "0.1.0"
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from clipx import _validate
-from clipx._find import Found
-from clipx._rows import Namer, quoted
-from clipx._timeline import Timeline, fetch_timeline
-from clipx._types import PyTree
+from clipx._base import validate as _validate
+from clipx._base.types import PyTree
+from clipx._readers.history import Timeline, fetch_timeline
+from clipx._readers.rows import Namer, quoted
+from clipx._record.find import Found
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

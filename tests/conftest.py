@@ -4,7 +4,7 @@ import jax
 import pytest
 from support import ROOT
 
-from clipx import _platform
+from clipx._base import platform as _platform
 
 # Several test processes share one accelerator.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -9,7 +9,7 @@ import pytest
 
 import clipx
 
-MODULES = [importlib.import_module(f"clipx.{m.name}") for m in pkgutil.iter_modules(clipx.__path__)]
+MODULES = [importlib.import_module(m.name) for m in pkgutil.walk_packages(clipx.__path__, "clipx.")]
 NAMES = {"clipx": clipx, "jax": jax, "jnp": jnp, "optax": optax}
 TESTS = [t for m in MODULES for t in doctest.DocTestFinder().find(m, globs=NAMES) if t.examples]
 

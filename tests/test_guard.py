@@ -9,7 +9,7 @@ from catalog import parameters, stream
 from support import INF, NAN, array, assert_close, assert_same_bits, once, random_like, run, scan
 
 import clipx
-from clipx import _gate
+from clipx._core import gate as _gate
 
 pytestmark = pytest.mark.usefixtures("both_paths")
 

@@ -1,0 +1,1 @@
+"""Types, dtypes, argument checks, leaf names and meshes. Nothing here knows about clipping."""

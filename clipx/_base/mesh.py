@@ -1,0 +1,88 @@
+"""What a leaf's layout over devices means for sums: manual axes, and explicit shardings."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from clipx._base.types import Array
+
+Axes: TypeAlias = tuple[Any, ...]
+
+
+def is_spec(node: Any) -> bool:
+    return node is None or isinstance(node, PartitionSpec | NamedSharding)
+
+
+def varying(x: Any) -> Axes:
+    """The manual axes over which JAX knows that `x` differs from device to device."""
+    if not isinstance(x, jax.core.Tracer):
+        return ()
+    kind: Any = jax.typeof(x)
+    axes = kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
+    return union([tuple(axes)])
+
+
+def union(groups: Iterable[Axes]) -> Axes:
+    return tuple(sorted({axis for axes in groups for axis in axes}, key=str))
+
+
+def size(axes: Axes) -> int:
+    return math.prod(jax.lax.axis_size(axis) for axis in axes)
+
+
+def psum(x: Any, axes: Axes) -> Any:
+    return jax.lax.psum(x, axes) if axes else x
+
+
+def agree(x: Array, named: Axes | None) -> Array:
+    """The mean of `x` over the manual axes where it varies, so that all devices decide alike.
+
+    Under `pmap` or `check_vma=False`, JAX does not track that. Devices there may be separate runs,
+    so they are averaged only if `specs` was given. `named` then holds its axes, which the `pmap`
+    of older releases puts in no mesh.
+    """
+    axes = varying(x)
+    if named is not None:
+        manual = union([jax.sharding.get_abstract_mesh().manual_axes, named])
+        axes = union([axes, tuple(a for a in manual if not varying(jax.lax.axis_index(a)))])
+    return jax.lax.pmean(x, axes) if axes else x
+
+
+def split(name: str, spec: Any, *, strict: bool) -> tuple[Axes, ...]:
+    """For each entry of `spec`, the manual axes that it names.
+
+    Axes that the compiler manages need no collective. Unknown ones are an error if `strict`:
+    `init` may run outside the `shard_map` that `update` runs in.
+    """
+    if not is_spec(spec):
+        raise TypeError(f"`specs` must hold PartitionSpecs, got {spec!r} for the leaf {name!r}.")
+    spec = spec.spec if isinstance(spec, NamedSharding) else spec or ()
+    entries = [entry if isinstance(entry, tuple) else (entry,) for entry in spec]
+    named = [axis for entry in entries for axis in entry if axis is not None]
+    manual = [axis for axis in named if _is_manual(axis)]
+    for axis in named:
+        if strict and axis not in manual and axis not in jax.sharding.get_abstract_mesh().shape:
+            raise ValueError(
+                f"`specs` splits the leaf {name!r} over {axis!r}, which is no axis of an "
+                "enclosing `shard_map` or `pmap`. Under plain `jit`, leave `specs` out."
+            )
+    return tuple(tuple(axis for axis in entry if axis in manual) for entry in entries)
+
+
+def replicate(x: Array) -> Array:
+    """`x` whole on every device, if its type says that it is split."""
+    sharding = jax.typeof(x).sharding
+    if all(entry is None for entry in sharding.spec):
+        return x
+    return jax.sharding.reshard(x, NamedSharding(sharding.mesh, PartitionSpec()))
+
+
+def _is_manual(axis: Any) -> bool:
+    try:
+        jax.lax.axis_size(axis)
+    except NameError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Transformations that bound a gradient."""

@@ -1,0 +1,90 @@
+"""AdaGC (Wang et al., arXiv:2502.11034)."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from clipx._base import dtypes as _dtypes
+from clipx._base import validate as _validate
+from clipx._base.types import Array, Limit, PyTree, Transformation
+from clipx._clips import base as _clip
+from clipx._clips.base import NORM_METRICS, Outcome
+from clipx._clips.by_threshold import learn_if, observed
+from clipx._clips.threshold import limit_at
+from clipx._core import rescale as _rescale
+from clipx._core.measure import measure
+from clipx._core.norms import Norms
+from clipx._core.scope import Leaves, Scope
+from clipx._record import Recorder, State, bump
+
+# A warm-up step clipped by more than this would set the other leaves' means near zero for good.
+_HARDEST_CLIP = 1e6
+
+
+def adagc(
+    *,
+    ratio: float = 1.04,
+    decay: float = 0.99,
+    warmup: int = 100,
+    max_norm: Limit = 1.0,
+    name: str = "clip",
+    mask: PyTree = None,
+    stacked: PyTree = None,
+    specs: PyTree = None,
+) -> Transformation:
+    """Clips each leaf to `ratio` times the running mean of its own clipped norms.
+
+    For `warmup` steps it clips globally to `max_norm`, and each mean starts as the leaf's smallest
+    clipped norm. Frequent clipping is normal. Unlike in the paper, a zero norm is no observation,
+    nor is a warm-up step a million times over `max_norm`. A leaf with none yet is clipped to
+    `max_norm`, which seeds its mean.
+
+    >>> tx = clipx.adagc(warmup=1, ratio=2.0)
+    >>> _, state = tx.update(jnp.array([0.25]), tx.init(jnp.zeros(1)))
+    >>> print(tx.update(jnp.array([8.0]), state)[0])
+    [0.5]
+    """
+    _validate.finite_positive("ratio", ratio)
+    _validate.decay(decay)
+    _validate.integer("warmup", warmup, 0)
+    _validate.limit("max_norm", max_norm)
+
+    def start(leaves: Leaves) -> PyTree:
+        return {"mean": jnp.zeros(leaves.rows, jnp.float32), "seen": jnp.int32(0)}
+
+    def act(leaves: Leaves, state: State, _: PyTree) -> Outcome:
+        norms = measure(leaves)
+        most = limit_at(max_norm, state.record.notes["step"], norms.total.dtype)
+        factor, outcome = _step(norms, state.statistics, ratio, decay, warmup, most)
+        values = _rescale.rescale_rows(leaves.values, leaves.layouts, factor)
+        return outcome._replace(values=values)
+
+    recorder, scope = Recorder("adagc", name), Scope(mask, stacked, specs)
+    return _clip.clip(recorder, scope, act, NORM_METRICS, per_leaf=True, start=start)
+
+
+@jax.jit
+def _step(
+    norms: Norms, old: PyTree, ratio: Any, decay: Any, warmup: Any, max_norm: Array
+) -> tuple[_rescale.Factor, Outcome]:
+    ratio, decay = (_dtypes.scalar(x, jnp.float32) for x in (ratio, decay))
+    mean, joint = old["mean"], norms.joint()
+    warming = old["seen"] < _dtypes.scalar(warmup, jnp.int32)
+    limit = jnp.where(mean > 0, (ratio * mean).astype(max_norm.dtype), _rescale.usable(max_norm))
+    factor, over = jax.tree.map(
+        lambda whole, each: jnp.where(warming, whole, each),
+        _rescale.toward(joint, max_norm),
+        _rescale.toward(norms, limit),
+    )
+    limit = jnp.where(warming, norms.root * factor.first * (norms.scale * factor.second), limit)
+    over &= norms.total > 0
+
+    clipped = jnp.where(over, jax.lax.stop_gradient(limit).astype(jnp.float32), observed(norms))
+    moved = jnp.where(warming, jnp.minimum(mean, clipped), mean + (1 - decay) * (clipped - mean))
+    usable = (clipped > 0) & ~(warming & (joint.value / _HARDEST_CLIP > max_norm))
+    mean = jnp.where(usable, jnp.where(mean > 0, moved, clipped), mean)
+    statistics = learn_if(joint.finite, {"mean": mean, "seen": bump(old["seen"], warming)}, old)
+    scalars = _clip.before_and_after(norms, over, limit)
+    per_leaf = {"norm": norms.value, "clipped": over}
+    return factor, Outcome([], jnp.any(over), joint.finite, scalars, per_leaf, statistics)

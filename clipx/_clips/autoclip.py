@@ -1,0 +1,60 @@
+"""AutoClip (Seetharaman et al. 2020)."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from clipx._base import dtypes as _dtypes
+from clipx._base import validate as _validate
+from clipx._base.types import Array, PyTree, Transformation
+from clipx._base.validate import static
+from clipx._clips.by_threshold import adaptive
+from clipx._clips.threshold import Threshold
+from clipx._core.scope import Scope
+from clipx._record import Recorder
+
+
+def autoclip(
+    percentile: float = 10,
+    *,
+    window: int = static(1000),
+    name: str = "clip",
+    mask: PyTree = None,
+    specs: PyTree = None,
+) -> Transformation:
+    """Clips the global norm to a percentile of its history, this step included.
+
+    At the default, about nine steps in ten are clipped. Unlike the paper's, the history is the
+    last `window` finite, non-zero norms.
+
+    >>> tx = clipx.autoclip(50)
+    >>> state = tx.init(jnp.zeros(()))
+    >>> for norm in (4.0, 2.0, 8.0):
+    ...     clipped, state = tx.update(jnp.float32(norm), state)
+    >>> print(clipped)
+    4.0
+    """
+    _validate.number("percentile", percentile, "from 0 to 100", lambda x: 0 <= x <= 100)
+    window = _validate.size("window", window, 1)
+
+    def init(_: Array) -> PyTree:
+        # Empty slots hold inf, so that they sort last.
+        return {"norms": jnp.full(window, jnp.inf, jnp.float32), "position": jnp.int32(0)}
+
+    rule = Threshold(init, functools.partial(_update, percentile))
+    return adaptive(Recorder("autoclip", name), Scope(mask, None, specs), rule)
+
+
+@jax.jit
+def _update(percentile: Array, norm: Array, old: PyTree) -> tuple[Array, PyTree]:
+    slots = jnp.arange(len(old["norms"]), dtype=jnp.int32)
+    norms = jnp.where((slots == old["position"]) & (norm > 0), norm, old["norms"])
+    position = jnp.where(norm > 0, (old["position"] + 1) % len(slots), old["position"])
+
+    last = jnp.sum(jnp.isfinite(norms), dtype=jnp.float32) - 1
+    rank = _dtypes.scalar(percentile, jnp.float32) * jnp.maximum(last, 0) / 100
+    ranks = jnp.clip(jnp.stack([jnp.floor(rank), jnp.ceil(rank)]), 0, jnp.maximum(last, 0))
+    below, above = jnp.where(last < 0, 0, jnp.sort(norms, stable=False)[ranks.astype(jnp.int32)])
+    limit = jnp.where(last < 0, jnp.inf, below + (above - below) * (rank - ranks[0]))
+    return limit, {"norms": norms, "position": position}

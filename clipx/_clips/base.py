@@ -1,0 +1,128 @@
+"""What all clips share: their counters, and the step of a clip by norm."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from clipx._base.types import Array, PyTree, Transformation
+from clipx._core import norms as _norms
+from clipx._core import rescale as _rescale
+from clipx._core.measure import measure
+from clipx._core.norms import Norms
+from clipx._core.scope import Leaves, Scope
+from clipx._record import Record, Recorder, State, bump, revise
+
+
+class Outcome(NamedTuple):
+    """What a clip did in one step."""
+
+    values: list[Array]
+    clipped: Array
+    finite: Array
+    scalars: Mapping[str, Array]
+    per_leaf: Mapping[str, Array] | None = None
+    statistics: PyTree = ()
+
+
+def new_record(
+    recorder: Recorder,
+    leaves: Leaves,
+    scalars: Mapping[str, Any],
+    per_leaf: Mapping[str, Any] | None = None,
+    *,
+    stacked: bool = False,
+) -> Record:
+    scalars = {"clipped": False, "clipped_steps": 0, "clip_rate": 0.0, **scalars}
+    notes = {"step": 0, "steps": 0, "finite_steps": 0}
+    return recorder.new(leaves, scalars, per_leaf, notes, stacked=stacked)
+
+
+@jax.jit
+def count(record: Record, clipped: Array, finite: Array) -> Record:
+    clipped_steps = bump(record.scalars["clipped_steps"], clipped & finite)
+    finite_steps = bump(record.notes["finite_steps"], finite)
+    rate = clipped_steps.astype(jnp.float32) / jnp.maximum(finite_steps, 1).astype(jnp.float32)
+    return revise(
+        record,
+        clipped=clipped,
+        clipped_steps=clipped_steps,
+        clip_rate=rate,
+        finite_steps=finite_steps,
+        step=bump(record.notes["step"]),
+        steps=bump(record.notes["steps"]),
+    )
+
+
+def clip(
+    recorder: Recorder,
+    scope: Scope,
+    act: Callable[[Leaves, State, PyTree], Outcome],
+    scalars: Mapping[str, Any],
+    *,
+    per_leaf: bool = False,
+    start: Callable[[Leaves], PyTree] = lambda _: (),
+) -> Transformation:
+    """A clip from `act(leaves, state, params)`, its own metrics, and its first statistics."""
+
+    def init(params: PyTree) -> State:
+        leaves = scope.of_params(params)
+        vectors = {"norm": 0.0, "clipped": False} if per_leaf else None
+        record = new_record(recorder, leaves, scalars, vectors, stacked=scope.sets("stacked"))
+        return State(record, start(leaves))
+
+    def update(
+        updates: PyTree, state: Any, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, State]:
+        leaves = scope.of_updates(updates)
+        state = recorder.open(state, leaves)
+        outcome = act(leaves, state, params)
+        record = count(state.record, outcome.clipped, outcome.finite)
+        record = revise(record, outcome.per_leaf, **outcome.scalars)
+        return leaves.replace(outcome.values), State(record, outcome.statistics)
+
+    return Transformation(init, update)
+
+
+NORM_METRICS = {"norm": 0.0, "clipped_norm": 0.0}
+
+
+def clip_whole(leaves: Leaves, norm: Norms, limit: Array) -> Outcome:
+    """Clips all rows by their joint norm."""
+    factor, over = _rescale.toward(norm, limit)
+    limit = _rescale.usable(limit)
+    return Outcome(
+        _rescale.rescale_rows(leaves.values, leaves.layouts, factor),
+        over,
+        norm.finite,
+        {
+            "norm": norm.value,
+            "clipped_norm": jnp.where(over, limit, norm.value),
+            "threshold": limit,
+        },
+    )
+
+
+def clip_rows(leaves: Leaves, norms: Norms, limit: Array, unit: Any = 1) -> Outcome:
+    """Clips each row so that its norm, in multiples of `unit`, is within `limit`."""
+    factor, over = _rescale.toward(norms.times(1 / unit), limit)
+    return Outcome(
+        _rescale.rescale_rows(leaves.values, leaves.layouts, factor),
+        jnp.any(over),
+        jnp.all(norms.finite),
+        before_and_after(norms, over, _rescale.usable(limit) * unit),
+        {"norm": norms.value, "clipped": over},
+    )
+
+
+@jax.jit
+def before_and_after(norms: Norms, over: Array, limit: Array) -> dict[str, Array]:
+    """The global norm, before and after the parts that were `over` were brought to `limit`."""
+    limited = _norms.along(jnp.where(over, limit, 0), norms.ord, (), norms.total.dtype)
+    after = jax.tree.map(lambda new, old: jnp.where(over, new, old), limited, norms)
+    return {"norm": norms.joint().value, "clipped_norm": after.joint().value}
+
+
+def is_finite(leaves: Leaves) -> Array:
+    return jnp.all(measure(leaves).finite)

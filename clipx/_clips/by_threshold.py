@@ -1,0 +1,106 @@
+"""Clipping at a limit that a rule learns from the norms so far."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from clipx._base import dtypes as _dtypes
+from clipx._base import validate as _validate
+from clipx._base.types import Array, Limit, PyTree, Transformation
+from clipx._base.validate import static
+from clipx._clips import base as _clip
+from clipx._clips.base import NORM_METRICS, Outcome
+from clipx._clips.threshold import Threshold, limit_at
+from clipx._core import rescale as _rescale
+from clipx._core.measure import measure
+from clipx._core.norms import Norms
+from clipx._core.scope import Leaves, Scope
+from clipx._record import Recorder, State
+
+
+def clip_by_threshold(
+    threshold: Threshold,
+    *,
+    per_leaf: bool = False,
+    ord: float = static(2),
+    name: str = "clip",
+    mask: PyTree = None,
+    stacked: PyTree = None,
+    specs: PyTree = None,
+) -> Transformation:
+    """Clips at the limit that a rule of your own returns.
+
+    The rule sees the global norm as a float32 scalar, or with `per_leaf` a vector of each leaf's.
+    It never sees NaN or Inf, and what it learns on a non-finite step is discarded.
+
+    >>> twice_the_last = clipx.Threshold(
+    ...     init=lambda zeros: zeros + jnp.inf, update=lambda norm, last: (2 * last, norm)
+    ... )
+    >>> tx = clipx.clip_by_threshold(twice_the_last)
+    >>> _, state = tx.update(jnp.array([1.0]), tx.init(jnp.zeros(1)))
+    >>> print(tx.update(jnp.array([8.0]), state)[0])
+    [2.]
+    """
+    if not all(callable(getattr(threshold, part, None)) for part in Threshold._fields):
+        raise TypeError(f"`threshold` must be a clipx.Threshold(init, update), got {threshold!r}.")
+    recorder, scope = Recorder("clip_by_threshold", name), Scope(mask, stacked, specs)
+    return adaptive(recorder, scope, threshold, per_leaf=per_leaf, ord=_validate.order(ord))
+
+
+def adaptive(
+    recorder: Recorder,
+    scope: Scope,
+    rule: Threshold,
+    *,
+    per_leaf: bool = False,
+    ord: float = 2,
+    cap: Limit = jnp.inf,
+) -> Transformation:
+    def start(leaves: Leaves) -> PyTree:
+        statistics = rule.init(jnp.zeros((leaves.rows,) if per_leaf else (), jnp.float32))
+        # Copies, since a state that holds one array twice cannot be donated.
+        return jax.tree.map(lambda x: jnp.array(x, _dtypes.dtype_of(x)), statistics)
+
+    def act(leaves: Leaves, state: State, _: PyTree) -> Outcome:
+        norms = measure(leaves, ord) if per_leaf else measure(leaves, ord).joint()
+        norm, dtype = observed(norms), norms.total.dtype
+        limit, statistics = rule.update(norm, state.statistics)
+        if jnp.shape(limit) not in ((), norm.shape):
+            raise ValueError(
+                f"`threshold.update` must return a limit of shape () or {norm.shape}, "
+                f"got {jnp.shape(limit)}."
+            )
+        statistics = learn_if(jnp.all(norms.finite), statistics, state.statistics)
+        limit = _dtypes.scalar(limit, dtype)
+        most = limit_at(cap, state.record.notes["step"], dtype)
+        # The rule saw a float32 norm. If it accepts that, the exact one passes too.
+        applied = jnp.minimum(jnp.where(limit >= norm.astype(dtype), jnp.inf, limit), most)
+        if per_leaf:
+            return _clip.clip_rows(leaves, norms, applied)._replace(statistics=statistics)
+        outcome = _clip.clip_whole(leaves, norms, applied)
+        scalars = {**outcome.scalars, "threshold": _rescale.usable(jnp.minimum(limit, most))}
+        return outcome._replace(scalars=scalars, statistics=statistics)
+
+    scalars = NORM_METRICS if per_leaf else {**NORM_METRICS, "threshold": jnp.inf}
+    return _clip.clip(recorder, scope, act, scalars, per_leaf=per_leaf, start=start)
+
+
+@jax.jit
+def observed(norms: Norms) -> Array:
+    """What statistics may learn from: finite float32 norms, and 0 for non-finite input."""
+    value = jnp.minimum(jax.lax.stop_gradient(norms.value), float(jnp.finfo(jnp.float32).max))
+    return jnp.where(norms.finite, value, 0).astype(jnp.float32)
+
+
+def learn_if(finite: Array, new: PyTree, old: PyTree) -> PyTree:
+    shapes = [jax.tree.map(jnp.shape, tree) for tree in (old, new)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(
+            f"The statistics must keep their structure and shapes, {shapes[0]}, got {shapes[1]}."
+        )
+
+    def choose(x: Any, before: Array) -> Array:
+        return jnp.where(finite, _dtypes.scalar(x, before.dtype), before)
+
+    return jax.tree.map(choose, new, old)

@@ -1,0 +1,119 @@
+"""Adaptive gradient clipping (Brock et al. 2021, arXiv:2102.06171)."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from clipx._base import dtypes as _dtypes
+from clipx._base import mesh as _mesh
+from clipx._base import validate as _validate
+from clipx._base.types import Array, Limit, PyTree, Transformation
+from clipx._clips import base as _clip
+from clipx._clips.base import Outcome
+from clipx._clips.by_value import by_fraction, tally
+from clipx._clips.threshold import limit_at
+from clipx._core import norms as _norms
+from clipx._core import rescale as _rescale
+from clipx._core.scope import Layout, Leaves, Scope
+from clipx._record import Recorder, State
+
+Axis: TypeAlias = int | Sequence[int] | None
+AxisRule: TypeAlias = Axis | Callable[[str, tuple[int, ...]], Axis]
+
+
+def adaptive_grad_clip(
+    clipping: Limit = 0.01,
+    eps: float = 1e-3,
+    axis: AxisRule = None,
+    *,
+    name: str = "clip",
+    mask: PyTree = None,
+    stacked: PyTree = None,
+    specs: PyTree = None,
+) -> Transformation:
+    """Clips each unit's gradient to `clipping * max(norm of its weights, eps)`.
+
+    `update` needs `params`. The authors leave the classifier out, which `mask` does.
+
+    `axis` gives the axes that a unit's norm sums over. By default these are all of a vector's,
+    the first for rank 2 and 3, and all but the last from rank 4. One value applies to the leaves
+    that have those axes, and the rest keep the default. A function `axis(path, shape)` chooses
+    for each leaf, with `None` for the default. For a `stacked` leaf, both refer to one layer.
+
+    >>> tx = clipx.adaptive_grad_clip(0.5)
+    >>> weights = jnp.array([3.0, 4.0])
+    >>> print(tx.update(8 * weights, tx.init(weights), weights)[0])
+    [1.5 2. ]
+    """
+    _validate.limit("clipping", clipping)
+    _validate.finite_positive("eps", eps)
+    if not callable(axis):
+        _as_axes(axis)
+
+    def act(leaves: Leaves, state: State, params: PyTree) -> Outcome:
+        weights = leaves.matching(params, "adaptive_grad_clip")
+        dtype = _dtypes.sum_dtype(leaves.values + weights)
+        ratio = _rescale.usable(limit_at(clipping, state.record.notes["step"], dtype))
+        floor = _dtypes.scalar(eps, dtype)
+        values, tallies, units = [], [], 0
+        for leaf, x, w, layout in zip(
+            leaves.names, leaves.values, weights, leaves.layouts, strict=True
+        ):
+            split = layout.split + ((),) * (np.ndim(x) - len(layout.split))
+            shape = tuple(n * _mesh.size(axes) for n, axes in zip(np.shape(x), split, strict=False))
+            summed = _unit_axes(axis, leaf, shape, layout)
+            within = _mesh.union(split[i] for i in summed)
+            value, over = _clip_units(x, w, ratio, floor, summed, within)
+            values.append(value)
+            tallies.append(tally(over, tuple(a for a in layout.axes if a not in within)))
+            units += math.prod(n for i, n in enumerate(shape) if i not in summed)
+        return by_fraction(leaves, values, tallies, units)
+
+    recorder, scope = Recorder("adaptive_grad_clip", name), Scope(mask, stacked, specs)
+    return _clip.clip(recorder, scope, act, {"clipped_fraction": 0.0})
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _clip_units(
+    x: Array, w: Array, ratio: Array, eps: Array, summed: tuple[int, ...], within: _mesh.Axes
+) -> tuple[Array, Array]:
+    norms, sizes = (_norms.along(y, 2, summed, ratio.dtype).across(within) for y in (x, w))
+    on = jnp.isfinite(ratio)
+    ratio = jnp.where(on, ratio, 0)
+    limit = jnp.maximum(ratio * sizes.root * sizes.scale, ratio * eps)
+    factor, over = _rescale.toward(norms, jnp.where(on & sizes.finite, limit, jnp.inf))
+    return _rescale.rescale(x, jax.tree.map(lambda y: jnp.expand_dims(y, summed), factor)), over
+
+
+def _unit_axes(
+    rule: AxisRule, leaf: str, shape: tuple[int, ...], layout: Layout
+) -> tuple[int, ...]:
+    offset = int(layout.layers is not None)
+    shape = shape[offset:]
+    rank = len(shape)
+    axes = _as_axes(rule(leaf, shape) if callable(rule) else rule)
+    if axes is not None and not all(-rank <= i < rank for i in axes):
+        if callable(rule):
+            raise ValueError(f"`axis` gave {axes} for the leaf {leaf!r} of shape {shape}.")
+        axes = None
+    if axes is None:
+        vector = sum(n > 1 for n in shape) <= 1
+        axes = tuple(range(rank if vector else 1 if rank <= 3 else rank - 1))
+    return tuple(sorted({i % rank + offset for i in axes}))
+
+
+def _as_axes(axis: object) -> tuple[int, ...] | None:
+    if axis is None:
+        return None
+    axes = axis if isinstance(axis, tuple | list) else (axis,)
+    if not all(isinstance(i, int | np.integer) and not isinstance(i, bool) for i in axes):
+        raise TypeError(
+            f"`axis` must be an int, a tuple of ints or a function, got {axis!r}. "
+            "With `optax.inject_hyperparams`, pass `static_args=('axis',)`."
+        )
+    return tuple(map(int, axes))

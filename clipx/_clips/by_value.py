@@ -1,0 +1,130 @@
+"""Clips that bound each element."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from clipx._base import dtypes as _dtypes
+from clipx._base import mesh as _mesh
+from clipx._base import platform as _platform
+from clipx._base import validate as _validate
+from clipx._base.types import Array, Limit, PyTree, Transformation
+from clipx._clips import base as _clip
+from clipx._clips.base import Outcome
+from clipx._clips.threshold import limit_at
+from clipx._core import norms as _norms
+from clipx._core import rescale as _rescale
+from clipx._core.scope import Leaves, Scope
+from clipx._record import Recorder, State
+
+
+def clip_by_value(
+    max_abs: Limit, *, name: str = "clip", mask: PyTree = None, specs: PyTree = None
+) -> Transformation:
+    """Bounds each element's absolute value. A complex element keeps its phase.
+
+    NaN stays NaN, and a real Inf becomes the limit, so check for finiteness before this clip, as
+    `guard` does. The keywords are those of `clip_by_global_norm`.
+
+    >>> tx = clipx.clip_by_value(5.0)
+    >>> grads = jnp.array([10.0, -15.0, 2.0, -3.0])
+    >>> updates, state = tx.update(grads, tx.init(grads))
+    >>> print(updates, clipx.metrics(state)["clip/clipped_fraction"])
+    [ 5. -5.  2. -3.] 0.5
+    """
+    _validate.limit("max_abs", max_abs)
+
+    def bounds(leaves: Leaves, step: Array) -> tuple[Array, Array]:
+        limit = _rescale.usable(limit_at(max_abs, step, _dtypes.sum_dtype(leaves.values)))
+        return -limit, limit
+
+    return _bounded(Recorder("clip_by_value", name), Scope(mask, None, specs), bounds)
+
+
+def clamp(
+    lower: Limit, upper: Limit, *, name: str = "clip", mask: PyTree = None, specs: PyTree = None
+) -> Transformation:
+    """Bounds each real element to `[lower, upper]`. Either may be infinite, or a schedule.
+
+    Traced bounds that are NaN or out of order give zeros. NaN and Inf are treated as in
+    `clip_by_value`.
+
+    >>> tx = clipx.clamp(0.0, 1.0)
+    >>> grads = jnp.array([-2.0, 0.5, 3.0])
+    >>> print(tx.update(grads, tx.init(grads))[0])
+    [0.  0.5 1. ]
+    """
+    if not callable(lower):
+        _validate.number("lower", lower, "a number below inf", lambda x: x < math.inf)
+    if not callable(upper):
+        _validate.number("upper", upper, "a number above -inf", lambda x: x > -math.inf)
+    if not any(callable(x) or isinstance(x, jax.core.Tracer) for x in (lower, upper)):
+        most = float(jax.device_get(upper))
+        _validate.number("lower", lower, f"at most `upper` ({upper})", lambda x: x <= most)
+
+    def bounds(leaves: Leaves, step: Array) -> tuple[Array, Array]:
+        for leaf, x in zip(leaves.names, leaves.values, strict=True):
+            if _dtypes.is_complex(x):
+                raise TypeError(f"clamp cannot order the complex leaf {leaf!r}: use clip_by_value.")
+        low, high = (limit_at(x, step, _dtypes.sum_dtype(leaves.values)) for x in (lower, upper))
+        return jnp.where(low <= high, low, 0), jnp.where(low <= high, high, 0)
+
+    return _bounded(Recorder("clamp", name), Scope(mask, None, specs), bounds)
+
+
+def tally(flags: Array, axes: _mesh.Axes) -> Array:
+    """How many of `flags` are set, over all devices. A float, since int32 wraps at 2**31."""
+    return _mesh.psum(jnp.sum(flags, dtype=jnp.float32), axes)
+
+
+def by_fraction(
+    leaves: Leaves, values: list[Array], tallies: Sequence[Array], total: float
+) -> Outcome:
+    """The outcome of a clip that changed `tallies` of its `total` elements or units."""
+    changed = jnp.sum(jnp.stack(tallies)) if tallies else jnp.zeros((), jnp.float32)
+    fraction = {"clipped_fraction": changed / float(max(total, 1))}
+    return Outcome(values, changed > 0, _clip.is_finite(leaves), fraction)
+
+
+def _bounded(
+    recorder: Recorder, scope: Scope, bounds: Callable[[Leaves, Array], tuple[Array, Array]]
+) -> Transformation:
+    def act(leaves: Leaves, state: State, _: PyTree) -> Outcome:
+        lower, upper = bounds(leaves, state.record.notes["step"])
+        values, tallies = [], []
+        for x, layout in zip(leaves.values, leaves.layouts, strict=True):
+            value, changed = _bound(x, lower, upper)
+            values.append(value)
+            tallies.append(_mesh.psum(changed, layout.axes))
+        return by_fraction(leaves, values, tallies, leaves.sizes.sum())
+
+    return _clip.clip(recorder, scope, act, {"clipped_fraction": 0.0})
+
+
+@jax.jit
+def _bound(x: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
+    """`x` within the bounds, and how many of this device's elements that changed."""
+    if _dtypes.is_complex(x):
+        factor, over = _rescale.toward(_norms.along(x, 2, (), upper.dtype), upper)
+        return _rescale.rescale(x, factor), tally(over, ())
+    wide = x.astype(upper.dtype)
+    bounded = jnp.clip(wide, lower, upper)
+    # A minimum flushes subnormals, and so does any select that the compiler can turn into one.
+    result = jnp.where((bounded < wide) | (bounded > wide), bounded.astype(x.dtype), x)
+    low, high = wide < lower, wide > upper
+    if x.ndim and x.shape[-1] < 2**31 and jax.device_count() == 1:
+        return result, _platform.choose(low, high, cpu=_tally_pair, other=_tally_either)
+    return result, _tally_either(low, high)
+
+
+def _tally_either(low: Array, high: Array) -> Array:
+    return tally(low | high, ())
+
+
+def _tally_pair(low: Array, high: Array) -> Array:
+    """XLA on CPU stores the whole input of a plain sum, but fuses that of a sum of pairs."""
+    flags, zeros = (low.astype(jnp.int32), high.astype(jnp.int32)), (jnp.int32(0), jnp.int32(0))
+    rows = jax.lax.reduce(flags, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), (low.ndim - 1,))
+    return tally(rows[0] + rows[1], ())

@@ -1,0 +1,110 @@
+"""Per-example clipping (Abadi et al. 2016, arXiv:1607.00133)."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from clipx._base import dtypes as _dtypes
+from clipx._base import mesh as _mesh
+from clipx._base import validate as _validate
+from clipx._base.types import Array, Limit, PyTree, Transformation
+from clipx._clips import base as _clip
+from clipx._clips.by_value import tally
+from clipx._clips.threshold import limit_at
+from clipx._core import norms as _norms
+from clipx._core import rescale as _rescale
+from clipx._core.scope import Leaves, Scope
+from clipx._record import Recorder, State, revise
+
+
+def clip_per_example(
+    max_norm: Limit, *, name: str = "clip", mask: PyTree = None, specs: PyTree = None
+) -> Transformation:
+    """Clips each example's whole gradient to `max_norm`, and emits their mean.
+
+    Gradients have a leading batch axis, and the parameters given to `init` have none. `specs`
+    describes the gradients, batch axis included. Leaves that `mask` leaves out are only averaged.
+    A non-finite example is dropped and counted. If all are, the result is NaN, so a guard sees it.
+
+    Clipping alone is not differential privacy, and the metrics are not private: see jax_privacy.
+
+    >>> tx = clipx.clip_per_example(2.5)
+    >>> grads = jnp.array([[3.0, 4.0], [jnp.nan, 1e6]])
+    >>> mean, state = tx.update(grads, tx.init(jnp.zeros(2)))
+    >>> print(mean, clipx.metrics(state)["clip/dropped"])
+    [1.5 2. ] 1
+    """
+    _validate.limit("max_norm", max_norm)
+    recorder, scope = Recorder("clip_per_example", name), Scope(mask, False, specs)
+
+    def init(params: PyTree) -> State:
+        leaves = scope.of_params(params)
+        scalars = {"clipped_fraction": 0.0, "dropped": 0, "dropped_examples": 0}
+        # Its length lets `update` notice a missing batch axis while tracing.
+        ranks = jnp.zeros(1 + sum(map(np.ndim, leaves.values)), jnp.uint8)
+        return State(_clip.new_record(recorder, leaves, scalars), {"ranks": ranks})
+
+    def update(
+        updates: PyTree, state: Any, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, State]:
+        leaves = scope.of_updates(updates)
+        record, statistics, _ = recorder.open(state, leaves)
+        size, batch_axes = _batch(leaves, len(statistics["ranks"]) - 1)
+        dtype = _dtypes.sum_dtype(leaves.values)
+        parts = [
+            _norms.along(x, 2, tuple(range(1, x.ndim)), dtype).across(_mesh.union(layout.split[1:]))
+            for x, layout in zip(leaves.values, leaves.layouts, strict=True)
+        ]
+        norms = _norms.stack(parts).joint() if parts else _norms.zeros((size,), 2)
+        factor, over = _rescale.toward(norms, limit_at(max_norm, record.notes["step"], dtype))
+        kept, clipped, dropped = (tally(x, batch_axes) for x in (norms.finite, over, ~norms.finite))
+
+        def unclipped(x: Any) -> Any:
+            if _dtypes.dtype_of(x) == jax.dtypes.float0:
+                return np.zeros(x.shape[1:], x.dtype)
+            return _mean(x, None, norms.finite, kept, batch_axes)
+
+        means = [_mean(x, factor, norms.finite, kept, batch_axes) for x in leaves.values]
+        dropped, before = dropped.astype(jnp.int32), record.scalars["dropped_examples"]
+        record = revise(
+            _clip.count(record, clipped > 0, kept > 0),
+            clipped_fraction=clipped / jnp.maximum(kept, 1),
+            dropped=dropped,
+            dropped_examples=before + jnp.minimum(dropped, np.iinfo(np.int32).max - before),
+        )
+        return leaves.replace(means, others=unclipped), State(record, statistics)
+
+    return Transformation(init, update)
+
+
+def _batch(leaves: Leaves, ranks: int) -> tuple[int, _mesh.Axes]:
+    """The number of examples on this device, and the manual axes that the batch is split over."""
+    shapes = [np.shape(x) for x in jax.tree.leaves(leaves.tree)]
+    sizes = {shape[:1] for shape in shapes} or {(1,)}
+    splits = {layout.split[0] if layout.split else () for layout in leaves.layouts} or {()}
+    if len(sizes) > 1 or () in sizes or sum(np.ndim(x) - 1 for x in leaves.values) != ranks:
+        raise ValueError(
+            "clip_per_example needs one leading batch axis on every gradient, and none on the "
+            f"parameters given to `init`. Got the shapes {shapes[:5]}. Use `jax.vmap(jax.grad(f))`."
+        )
+    if len(splits) > 1:
+        raise ValueError(f"`specs` must split every leaf's batch axis alike, got {splits}.")
+    return sizes.pop()[0], splits.pop()
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _mean(
+    x: Array, factor: _rescale.Factor | None, finite: Array, kept: Array, batch_axes: _mesh.Axes
+) -> Array:
+    def column(y: Array) -> Array:
+        return jnp.expand_dims(y, tuple(range(1, x.ndim)))
+
+    wide = _dtypes.widen(x)
+    if factor is not None:
+        wide = _rescale.rescale(wide, jax.tree.map(column, factor))
+    # Divided before the sum, which could otherwise overflow.
+    shares = jnp.where(column(finite), wide, 0) / jnp.maximum(kept, 1).astype(wide.dtype)
+    return jnp.where(kept > 0, _mesh.psum(jnp.sum(shares, 0), batch_axes), jnp.nan).astype(x.dtype)

@@ -1,0 +1,96 @@
+"""ZClip (Kumar et al. 2025)."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from clipx._base import validate as _validate
+from clipx._base.types import Array, Limit, PyTree, Transformation
+from clipx._clips.by_threshold import adaptive
+from clipx._clips.threshold import Threshold
+from clipx._core.scope import Scope
+from clipx._record import Recorder, bump
+
+# Statistics from warm-up norms this far apart would let spikes through for thousands of steps.
+_WIDEST_WARMUP = 1e6
+
+
+def zclip(
+    *,
+    z: float = 2.5,
+    decay: float = 0.97,
+    warmup: int = 25,
+    max_norm: Limit | None = None,
+    rewarm_after: int | None = 50,
+    name: str = "clip",
+    mask: PyTree = None,
+    specs: PyTree = None,
+) -> Transformation:
+    """Clips the global norm when its z-score `s` is above `z`, to `mean + z**2 / s * deviation`.
+
+    The mean and deviation come from the first `warmup` norms, then follow the clipped norms.
+
+    Args:
+      z: The z-score above which a step is a spike.
+      decay: How slowly the statistics move.
+      warmup: The number of steps in which only `max_norm` acts. It restarts if all have norm 0,
+        or at a norm a million times above or below the mean so far.
+      max_norm: A fixed limit besides. The authors use 1.
+      rewarm_after: After this many spikes in a row, warm-up starts again. With `None`, as in the
+        paper, a lasting rise makes every later step a spike.
+      name: The prefix of the metric keys.
+      mask: Leaves left out are neither measured nor changed.
+      specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
+
+    >>> tx = clipx.zclip(warmup=4)
+    >>> state = tx.init(jnp.zeros(()))
+    >>> for norm in (1.0, 1.2, 0.8, 1.0, 1.1, 5.0):
+    ...     clipped, state = tx.update(jnp.float32(norm), state)
+    >>> print(f"{clipped:.4f}")
+    1.0338
+    """
+    _validate.finite_positive("z", z)
+    _validate.decay(decay)
+    _validate.integer("warmup", warmup, 1)
+    if max_norm is not None:
+        _validate.limit("max_norm", max_norm)
+    if rewarm_after is not None:
+        _validate.integer("rewarm_after", rewarm_after, 1)
+
+    def init(zero: Array) -> PyTree:
+        return {"mean": zero, "deviation": zero, "seen": jnp.int32(0), "spikes": jnp.int32(0)}
+
+    rule = Threshold(init, functools.partial(_update, z, decay, warmup, rewarm_after))
+    cap = jnp.inf if max_norm is None else max_norm
+    return adaptive(Recorder("zclip", name), Scope(mask, None, specs), rule, cap=cap)
+
+
+@jax.jit
+def _update(
+    z: Array, decay: Array, warmup: Array, rewarm_after: Array | None, norm: Array, old: PyTree
+) -> tuple[Array, PyTree]:
+    z, decay = z.astype(jnp.float32), decay.astype(jnp.float32)
+    mean, deviation = old["mean"], old["deviation"]
+    warming = old["seen"] < warmup.astype(jnp.int32)
+    score = (norm - mean) / (deviation + 1e-6)
+    spike = ~warming & (score > z)
+    target = jnp.where(spike, mean + z * (z / jnp.maximum(score, z)) * deviation, norm)
+    onset = jnp.maximum(norm, mean + z * (deviation + 1e-6))
+    limit = jnp.where(warming, jnp.inf, jnp.where(spike, target, onset))
+
+    # Warm-up is the same average at rate 1/k. The deviation is kept, as a variance would overflow.
+    lesser, greater = jnp.minimum(norm, mean), jnp.maximum(norm, mean)
+    seen = jnp.where(warming & (lesser > 0) & (greater / _WIDEST_WARMUP > lesser), 0, old["seen"])
+    rate = jnp.where(warming, 1 / (seen.astype(jnp.float32) + 1), 1 - decay)
+    gap = target - mean
+    mean = jnp.where(rate == 1, target, mean + rate * gap)
+    surprise = gap * jnp.where(warming, jnp.sqrt(1 - rate), 1 - rate)
+    deviation = jnp.hypot(jnp.sqrt(1 - rate) * deviation, jnp.sqrt(rate) * surprise)
+
+    seen, spikes = bump(seen, warming), jnp.where(spike, bump(old["spikes"]), 0)
+    restart = (seen >= warmup.astype(jnp.int32)) & (mean == 0)
+    if rewarm_after is not None:
+        restart |= spikes >= rewarm_after.astype(jnp.int32)
+    seen, spikes = jnp.where(restart, 0, seen), jnp.where(restart, 0, spikes)
+    return limit, {"mean": mean, "deviation": deviation, "seen": seen, "spikes": spikes}

@@ -1,0 +1,1 @@
+"""Numerics with no state: scopes, norms, rescaling and the gate that skips a step."""

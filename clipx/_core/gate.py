@@ -1,0 +1,165 @@
+"""The second action: running an inner optimizer as if a refused step had never happened.
+
+Selecting between the new and the old state after the update makes XLA on CPU keep both copies of
+every moment. So the update is traced, then replayed with each new state leaf selected where it is
+produced. The rest of the update reads the selected value, and all of it fuses in place. An
+accepted step computes the same values either way, and all that a refused one computes is dropped.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.extend import core, source_info_util
+
+from clipx._base import dtypes as _dtypes
+from clipx._base.types import Array, PyTree, Transformation
+
+Step: TypeAlias = Callable[[], tuple[PyTree, PyTree]]
+
+
+class SelfGating(optax.GradientTransformationExtraArgs):
+    """A transformation that can refuse a step more cheaply than by selecting its whole state."""
+
+    update_if: Callable[..., tuple[PyTree, PyTree]]
+
+
+def gate(
+    ok: Array, inner: Transformation, updates: PyTree, state: PyTree, params: PyTree, extra: Any
+) -> tuple[PyTree, PyTree]:
+    """`inner.update` if `ok`. Otherwise zeros, and `state` bit for bit."""
+    if isinstance(inner, SelfGating):
+        return inner.update_if(ok, updates, state, params, extra)
+
+    def step() -> tuple[PyTree, PyTree]:
+        new_updates, new_state = inner.update(updates, state, params, **extra)
+        return new_updates, conform(new_state, state)
+
+    if isinstance(ok, jax.core.Tracer):
+        try:
+            return select_early(ok, step, state)
+        except (_CannotReplay, jax.errors.ConcretizationTypeError):
+            pass
+    return select_late(ok, step, state)
+
+
+def conform(new: PyTree, old: PyTree) -> PyTree:
+    """`new` in the dtypes of `old`. Adam's moments would otherwise follow the gradient's dtype."""
+    before: Any = jax.tree.structure(old)
+    if before != jax.tree.structure(new):
+        raise ValueError(
+            "The inner optimizer changed the structure of its state, so a step cannot be skipped: "
+            f"from {before} to {jax.tree.structure(new)}."
+        )
+
+    def cast(path: Any, x: Any, like: Any) -> Any:
+        if x is like:
+            return x
+        if np.shape(x) != np.shape(like):
+            raise ValueError(
+                f"The inner state {jax.tree_util.keystr(path)} went from shape {np.shape(like)} to "
+                f"{np.shape(x)}. Is the gradient unlike the tree given to `init`?"
+            )
+        dtype = _dtypes.dtype_of(like)
+        return x if _dtypes.dtype_of(x) == dtype else jnp.asarray(x).astype(dtype)
+
+    return jax.tree.map_with_path(cast, new, old)
+
+
+def select_late(ok: Array, step: Step, state: PyTree) -> tuple[PyTree, PyTree]:
+    updates, new_state = step()
+    new, structure = jax.tree.flatten(new_state)
+    old = jax.tree.leaves(state)
+    changed = [i for i in range(len(old)) if new[i] is not old[i]]
+    chosen = _select(ok, [new[i] for i in changed], [old[i] for i in changed])
+    for i, x in zip(changed, chosen, strict=True):
+        new[i] = x
+    return zero_unless(ok, updates), jax.tree.unflatten(structure, new)
+
+
+def select_early(ok: Array, step: Step, state: PyTree) -> tuple[PyTree, PyTree]:
+    old, structure = jax.tree.flatten(state)
+    changed: list[int] = []
+
+    def changes() -> tuple[list[Array], PyTree]:
+        updates, new_state = step()
+        new = jax.tree.leaves(new_state)
+        changed.extend(i for i in range(len(old)) if new[i] is not old[i])
+        return [new[i] for i in changed], updates
+
+    traced, (_, shapes) = jax.make_jaxpr(changes, return_shape=True)()
+    try:
+        outputs = _replay(traced, ok, [old[i] for i in changed])
+    except (AttributeError, TypeError) as error:
+        warnings.warn(
+            f"clipx could not fuse the skip into this optimizer on jax {jax.__version__} "
+            f"({error!r}). Results are the same, but steps may be slower.",
+            stacklevel=2,
+        )
+        raise _CannotReplay from error
+    new = dict(zip(changed, outputs, strict=False))
+    updates = jax.tree.unflatten(jax.tree.structure(shapes), outputs[len(changed) :])
+    new_state = jax.tree.unflatten(structure, [new.get(i, x) for i, x in enumerate(old)])
+    return zero_unless(ok, updates), new_state
+
+
+def zero_unless(ok: Array, updates: PyTree) -> PyTree:
+    flat, structure = jax.tree.flatten(updates)
+    real = [i for i, x in enumerate(flat) if _dtypes.dtype_of(x) != jax.dtypes.float0]
+    for i, x in zip(real, _zero_unless(ok, [flat[i] for i in real]), strict=True):
+        flat[i] = x
+    return jax.tree.unflatten(structure, flat)
+
+
+class _CannotReplay(Exception):
+    pass
+
+
+@jax.jit
+def _select(ok: Array, new: list[Array], old: list[Array]) -> list[Array]:
+    return [jnp.where(ok, x, y) for x, y in zip(new, old, strict=True)]
+
+
+@jax.jit
+def _zero_unless(ok: Array, values: list[Array]) -> list[Array]:
+    # Never `ok * x`: 0 * NaN is NaN.
+    return [jnp.where(ok, x, np.zeros((), x.dtype)) for x in values]
+
+
+def _replay(traced: Any, ok: Array, old: Sequence[Any]) -> list[Any]:
+    """Evaluates `traced`, whose first outputs are selected against `old`."""
+    jaxpr = traced.jaxpr
+    values = dict(zip(jaxpr.constvars, traced.consts, strict=True))
+    slots = {v: i for i, v in enumerate(jaxpr.outvars[: len(old)]) if isinstance(v, core.Var)}
+    selected = {}
+
+    def read(var: Any) -> Any:
+        return var.val if isinstance(var, core.Literal) else values[var]
+
+    for eqn in jaxpr.eqns:
+        for var, x in zip(eqn.outvars, _bind(eqn, [read(v) for v in eqn.invars]), strict=True):
+            values[var] = x
+            if (slot := slots.get(var)) is not None:
+                selected[slot] = jnp.where(ok, x, old[slot])
+                # Later equations were traced for this type, sharding and manual axes included.
+                if jax.typeof(selected[slot]) == jax.typeof(x):
+                    values[var] = selected[slot]
+
+    outputs = [read(var) for var in jaxpr.outvars]
+    for slot, before in enumerate(old):
+        outputs[slot] = selected[slot] if slot in selected else jnp.where(ok, outputs[slot], before)
+    return outputs
+
+
+def _bind(eqn: Any, inputs: list[Any]) -> list[Any]:
+    params = eqn.primitive.get_bind_params(eqn.params)
+    functions, params = params if isinstance(params, tuple) else ((), params)
+    source = eqn.source_info
+    names = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=names), eqn.ctx.manager:
+        result = eqn.primitive.bind(*functions, *inputs, **params)
+    return result if eqn.primitive.multiple_results else [result]

@@ -1,0 +1,157 @@
+"""The one read of the gradient: a norm for each row, from which everything else follows."""
+
+import collections
+import contextlib
+import contextvars
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from clipx._base import dtypes as _dtypes
+from clipx._base import mesh as _mesh
+from clipx._base import platform as _platform
+from clipx._base.types import Array
+from clipx._core import norms as _norms
+from clipx._core.norms import Norms
+from clipx._core.scope import Layout, Leaves, starts
+
+# On CPU, a leaf up to this size costs more in kernel launches than a copy of it does.
+_SMALL_LEAF = 4096
+
+_offered: contextvars.ContextVar[tuple[Leaves, Norms]] = contextvars.ContextVar("clipx_offered")
+
+
+@contextlib.contextmanager
+def offering(leaves: Leaves, norms: Norms) -> Iterator[None]:
+    """Lets whatever runs inside reuse `norms`, if it measures the very same arrays."""
+    token = _offered.set((leaves, norms))
+    try:
+        yield
+    finally:
+        _offered.reset(token)
+
+
+def measure(leaves: Leaves, ord: float = 2) -> Norms:
+    """The norm of each row, the same on all devices."""
+    if not leaves.picked:
+        return _norms.zeros((1,), ord)
+    if (offer := _offered.get(None)) and offer[1].ord == ord:
+        source, norms = offer
+        table = dict(zip(_identities(source), starts(source.layouts), strict=True))
+        if all(key in table for key in _identities(leaves)):
+            rows = [table[key] + np.arange(key[1].rows) for key in _identities(leaves)]
+            return norms.take(np.concatenate(rows))
+    return row_norms(leaves.values, leaves.layouts, ord)
+
+
+def _identities(leaves: Leaves) -> list[tuple[int, Layout]]:
+    return list(zip(map(id, leaves.values), leaves.layouts, strict=True))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def row_norms(values: list[Array], layouts: tuple[Layout, ...], ord: float) -> Norms:
+    if not values:
+        return _norms.zeros((1,), ord)
+    dtype = _dtypes.sum_dtype(values)
+    axes = _mesh.union(layout.axes for layout in layouts)
+    # Dividing replicated sums by their number of copies lets one psum serve every layout.
+    copies: Any = 1
+    if axes:
+        copies = [_mesh.size(axes) // _mesh.size(layout.axes) for layout in layouts]
+        copies = np.repeat(copies, [layout.rows for layout in layouts]).astype(dtype)
+
+    if ord not in _norms.PLAIN_ORDERS:
+        parts = [
+            jax.tree.map(layout.spread, _norms.along(x, ord, _row_axes(x, layout), dtype))
+            for x, layout in zip(values, layouts, strict=True)
+        ]
+        return jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts).across(axes, copies)
+
+    def with_rescue(xs: list[Array]) -> Norms:
+        # Without the barrier, XLA shares casts and squares with the optimizer, and stores them.
+        xs = lax.optimization_barrier(xs)
+
+        def sums(factors: Array | None) -> Array:
+            return _mesh.psum(_power_sums(xs, layouts, factors, ord, dtype) / copies, axes)
+
+        plain = sums(None)
+        large = _norms.too_large(plain)
+
+        def again() -> Array:
+            # One factor per row: a factor shared by leaves of a shape is stored at their size.
+            return sums(jnp.where(large, _norms.shrink(dtype), jnp.ones_like(plain)))
+
+        return _norms.from_sums(plain, lax.cond(jnp.any(large), again, lambda: plain), ord)
+
+    def branch_free(xs: list[Array]) -> Norms:
+        # A GPU copies a conditional's predicate to the host, so both sums ride in one pass.
+        shrink = _norms.opaque_shrink(dtype)
+        pairs = [_both_sums(x, shrink, layout, ord) for x, layout in zip(xs, layouts, strict=True)]
+        both = jnp.concatenate(pairs) / np.reshape(copies, (-1, 1)).astype(dtype)
+        plain, shrunk = jnp.unstack(_mesh.psum(both, axes), axis=1)
+        return _norms.from_sums(plain, shrunk, ord)
+
+    return _platform.choose(values, cpu=with_rescue, other=branch_free)
+
+
+def _row_axes(x: Array, layout: Layout) -> tuple[int, ...]:
+    return tuple(range(layout.layers is not None, x.ndim))
+
+
+def _power_sums(
+    values: Sequence[Array],
+    layouts: Sequence[Layout],
+    factors: Array | None,
+    ord: float,
+    dtype: Any,
+) -> Array:
+    """This device's power sum for each row. Small leaves of a shape share a sum."""
+    batched = jax.device_count() == 1  # Joining leaves could move data between devices.
+    batches = collections.defaultdict(list)
+    for i, (x, layout) in enumerate(zip(values, layouts, strict=True)):
+        small = batched and x.size <= _SMALL_LEAF and layout == Layout()
+        batches[(x.shape, x.dtype) if small else i].append(i)
+
+    first, sums, rows = starts(layouts), [], []
+    for batch in batches.values():
+        x, layout = values[batch[0]], layouts[batch[0]]
+        mine = np.concatenate([first[i] + np.arange(layout.rows) for i in batch])
+        factor = factors
+        if len(batch) > 1:
+            x = jnp.concatenate([values[i] if x.ndim else values[i][None] for i in batch])
+            x, layout = x.reshape(len(batch), -1), Layout(layers=len(batch))
+            if factors is not None:
+                factor = factors[mine][:, None]
+        elif factors is not None:
+            factor = layout.own(factors, first[batch[0]], x)
+        sums.append(_leaf_sums(x, factor, layout, ord, dtype))
+        rows.append(mine)
+    order = np.argsort(np.concatenate(rows))
+    joined = jnp.concatenate(sums)
+    return joined if np.all(np.diff(order) == 1) else joined[order]
+
+
+# Jitted so that leaves of one shape are traced and lowered once.
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _leaf_sums(x: Array, factor: Array | None, layout: Layout, ord: float, dtype: Any) -> Array:
+    return layout.spread(_norms.power_sum(x, factor, ord, _row_axes(x, layout), dtype))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _both_sums(x: Array, shrink: Array, layout: Layout, ord: float) -> Array:
+    """The power sums of `x` and of `x * shrink`, as two columns."""
+
+    def sums(factor: Array | None) -> Array:
+        return _leaf_sums(x, factor, layout, ord, shrink.dtype)
+
+    # For a GPU, XLA fuses two reductions of one array. For a TPU, one reduction with a batch axis
+    # takes fewer cycles and less scratch memory, by the compiler's count.
+    return _platform.choose(
+        tpu=lambda: jax.vmap(sums, out_axes=1)(jnp.stack([jnp.ones_like(shrink), shrink])),
+        other=lambda: jnp.stack([sums(None), sums(shrink)], axis=1),
+    )

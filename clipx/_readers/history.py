@@ -1,0 +1,112 @@
+"""Reading the recorded history on the host."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from clipx._base.types import PyTree
+from clipx._readers.fetch import fetch_one
+from clipx._readers.rows import Namer
+from clipx._record import find as _find
+from clipx._record.find import Found
+from clipx._wrappers.record_history import columns
+
+ADD_HISTORY = (
+    "Pass `history=1000` to `clipx.guard`, or wrap the optimizer in `clipx.record_history`."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Timeline:
+    """Records whose metrics have a leading axis of steps, oldest first."""
+
+    steps: np.ndarray
+    roots: list[Found]
+
+    def records(self) -> Iterator[tuple[Found, np.ndarray]]:
+        """Each record, and the steps that reached it. On the others it repeats an old value."""
+        return _find.with_freshness(self.roots, np.ones(len(self.steps), bool))
+
+    def with_norms(self, *, per_leaf: bool) -> tuple[Found, np.ndarray] | None:
+        """The outermost record of the global norm, or of each leaf's."""
+        for found, fresh in self.records():
+            if "norm" in (found.per_leaf if per_leaf else found.scalars):
+                return found, fresh
+        return None
+
+    @property
+    def skipped(self) -> np.ndarray:
+        return np.zeros(len(self.steps), bool) | _find.refused(self.roots)
+
+
+def history(state: PyTree, params: PyTree = None) -> dict[str, np.ndarray]:
+    """The recorded steps of every metric as NumPy arrays, oldest first, in one transfer.
+
+    The keys are those of `metrics`, and `"step"`, which counts from 0. `pandas.DataFrame` takes
+    the result as it is. On a skipped step, records inside the skip repeat their last values.
+    """
+    timeline = fetch_timeline(state, "history")
+    result, namer = {"step": timeline.steps}, Namer(params)
+    for found in _find.walk(timeline.roots):
+        if found.name:
+            result |= {found.key(field): x for field, x in found.scalars.items()}
+        if params is not None and found.per_leaf:
+            names = namer(found)
+            for field, x in found.per_leaf.items():
+                result |= {f"{found.key(field)}/{name}": x[:, i] for i, name in enumerate(names)}
+    return result
+
+
+def fetch_records(state: PyTree, caller: str, *, history: bool = False) -> list[Found]:
+    require_records(state)
+    return fetch_one(state, caller, history=history)
+
+
+def require_records(state: PyTree) -> None:
+    if not _find.find(state):
+        raise ValueError(
+            "`state` holds no clipx records. Wrap the optimizer in "
+            "`clipx.guard(..., history=1000)`, and pass its state."
+        )
+
+
+def fetch_timeline(state: PyTree, caller: str) -> Timeline:
+    timeline = timeline_of(fetch_records(state, caller, history=True))
+    if timeline is None:
+        raise ValueError(f"`state` keeps no history. {ADD_HISTORY}")
+    return timeline
+
+
+def timeline_of(roots: list[Found]) -> Timeline | None:
+    """The history in fetched records. Of several side by side, the steps that all of them hold."""
+    keepers = list(_outermost_keepers(roots))
+    if not keepers:
+        return None
+    spans = [np.arange(k.notes["step"] - k.notes["filled"], k.notes["step"]) for k in keepers]
+    steps = functools.reduce(np.intersect1d, spans).astype(np.int64)
+    return Timeline(steps, [found for keeper in keepers for found in _decode(keeper, steps)])
+
+
+def _outermost_keepers(roots: list[Found]) -> Iterator[Found]:
+    for found in roots:
+        if found.kind == "record_history":
+            yield found
+        else:
+            yield from _outermost_keepers(found.inside)
+
+
+def _decode(keeper: Found, steps: np.ndarray) -> list[Found]:
+    ring = keeper.statistics["rows"]
+    rows = ring[(steps - keeper.notes["step"] + keeper.notes["position"]) % len(ring)]
+    roots, start = copy.deepcopy(keeper.inside), 0
+    if sum(fields[key].size for fields, key in columns(roots)) != ring.shape[1]:
+        raise ValueError("The history does not fit its records. Restore the state with a target.")
+    for fields, key in columns(roots):
+        like = fields[key]
+        words = rows[:, start : start + like.size].reshape(len(steps), *like.shape).copy()
+        fields[key] = words.view(np.float32) if like.dtype.kind == "f" else words.astype(like.dtype)
+        start += like.size
+    return roots

@@ -1,0 +1,159 @@
+"""Reading and resetting records without leaving the device."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from clipx._base import paths as _paths
+from clipx._base.types import Array, PyTree
+from clipx._core.scope import Scope
+from clipx._readers.rows import Namer
+from clipx._record import COUNTERS, leaf_ids
+from clipx._record import find as _find
+from clipx._record.find import Found
+
+_IDENTITY = ("id_high", "id_low", "layer")
+
+
+def metrics(state: PyTree, params: PyTree = None, *, stacked: PyTree = None) -> dict[str, Array]:
+    """Every metric in `state`, as a flat `{key: array}`. Works inside `jit`.
+
+    The arrays are copies, so they outlive a state that is donated to the next step.
+
+    Args:
+      state: An optimizer state, or anything that holds one, such as a `TrainState` or an
+        `nnx.Optimizer`. With no clipx transformation in it, the result is empty.
+      params: The tree given to `init`, to add a key for each leaf. Outside `jit`, this waits for
+        the step. Inside, where the rows of a record are not known, every leaf gets a key, and
+        those that the record does not cover read NaN or False.
+      stacked: Only needed inside `jit`, with `params`, if a transformation was given `stacked`.
+
+    >>> tx = clipx.clip_by_global_norm(1.0)
+    >>> sorted(clipx.metrics(tx.init(jnp.zeros(2))))[:3]
+    ['clip/clip_rate', 'clip/clipped', 'clip/clipped_norm']
+    """
+    records = [found for found in _find.walk(_find.find(state)) if found.name]
+    result = {found.key(field): x for found in records for field, x in found.scalars.items()}
+    result = dict(zip(result, _copies([local(x) for x in result.values()]), strict=True))
+    records = [found for found in records if found.per_leaf]
+    if params is None or not records:
+        return result
+    ids = [{k: local(x) for k, x in f.notes.items() if k in _IDENTITY} for f in records]
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(ids)):
+        named = [_traced_rows(found, params, stacked) for found in records]
+    else:
+        namer = Namer(params)
+        named = [
+            (namer(dataclasses.replace(found, notes=notes)), found.per_leaf)
+            for found, notes in zip(records, jax.device_get(ids), strict=True)
+        ]
+    for found, (names, vectors) in zip(records, named, strict=True):
+        for field, vector in vectors.items():
+            keys = [f"{found.key(field)}/{name}" for name in names]
+            result.update(zip(keys, _unstack(local(vector)), strict=False))
+    return result
+
+
+def was_skipped(state: PyTree) -> Array:
+    """Whether the last `update` was refused, so that batch statistics can be held back too.
+
+    A micro-step that `accumulate` only stored does not count as refused. Raises `ValueError` if
+    nothing in `state` can skip.
+
+    >>> tx = clipx.guard(optax.sgd(0.1))
+    >>> _, state = tx.update(jnp.array([jnp.inf]), tx.init(jnp.zeros(1)))
+    >>> print(clipx.was_skipped(state))
+    True
+    """
+    roots = _find.find(state)
+    if not any(found.skips for found in _find.walk(roots)):
+        raise ValueError(
+            "Nothing in `state` skips steps. Wrap the optimizer in `clipx.guard` or "
+            "`clipx.skip_nonfinite`, and pass its state."
+        )
+    return jnp.asarray(_find.refused(roots))
+
+
+def reset_metrics(state: PyTree) -> PyTree:
+    """`state` with its counters and streaks at zero, for rates per epoch or per report.
+
+    Learned thresholds, the loss scale, the history and the step that schedules read all stay.
+
+    >>> tx = clipx.check_finite()
+    >>> _, state = tx.update(jnp.array([jnp.nan]), tx.init(jnp.zeros(1)))
+    >>> print(clipx.metrics(clipx.reset_metrics(state))["finite/bad_steps"])
+    0
+    """
+
+    def change(_: str, path: _paths.Path, x: Any) -> Any:
+        counter = path[0] == "record" and path[1] in ("scalars", "notes") and path[2] in COUNTERS
+        return jnp.full_like(x, COUNTERS[path[2]]) if counter else x
+
+    return _find.rewrite(state, change)
+
+
+def local(x: Any) -> Any:
+    """This process's copy of a replicated array, which it can use without the other processes."""
+    if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array) or x.is_fully_addressable:
+        return x
+    return x.addressable_data(0) if x.is_fully_replicated else x
+
+
+def _copies(values: list[Any]) -> list[Any]:
+    """One dispatch for each set of devices."""
+    groups: dict[Any, list[int]] = {}
+    for i, x in enumerate(values):
+        concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+        if concrete and x.is_fully_addressable:
+            groups.setdefault(x.sharding, []).append(i)
+    result = list(values)
+    for group in groups.values():
+        for i, x in zip(group, _copy([values[i] for i in group]), strict=True):
+            result[i] = x
+    return result
+
+
+@jax.jit
+def _copy(values: list[Array]) -> list[Array]:
+    return [jnp.copy(x) for x in values]
+
+
+@jax.jit
+def _unstack(vector: Array) -> tuple[Array, ...]:
+    return jnp.unstack(vector, axis=-1)
+
+
+def _traced_rows(found: Found, params: PyTree, stacked: PyTree) -> tuple[list[str], Any]:
+    """Every row that `params` could have, with values looked up by hash on the device."""
+    layered = "layer" in found.notes
+    if layered and stacked is None:
+        raise ValueError(
+            f"{found.name!r} records stacked layers. Inside `jit`, pass the same `stacked=` to "
+            "`metrics`, or call it outside."
+        )
+    leaves = Scope(stacked=stacked if layered else None).of_params(params)
+    rows = [
+        (name, layer)
+        for name, layout in zip(leaves.names, leaves.layouts, strict=True)
+        for layer in (range(layout.layers) if layout.layers else [-1])
+    ]
+    if found.notes["id_high"].shape[-1] > max(len(rows), 1):
+        raise ValueError(f"`params` has fewer leaves than the tree that {found.name!r} recorded.")
+    ids = leaf_ids([name for name, _ in rows])
+    wanted = {"id_high": ids[:, 0], "id_low": ids[:, 1]}
+    if layered:
+        wanted["layer"] = np.array([layer for _, layer in rows], np.int32)
+    match: Any = True
+    for key, column in wanted.items():
+        stored = found.notes[key].reshape(-1, found.notes[key].shape[-1])[:1]
+        match = match & (stored == column[:, None])
+    index, covered = jnp.argmax(match, axis=1), jnp.any(match, axis=1)
+    vectors = {}
+    for field, x in found.per_leaf.items():
+        taken = x[..., index]
+        missing = False if x.dtype == bool else jnp.nan
+        vectors[field] = jnp.where(jnp.broadcast_to(covered, taken.shape), taken, missing)
+    return [name if layer < 0 else f"{name}/{layer}" for name, layer in rows], vectors

@@ -1,0 +1,119 @@
+"""Throttled warnings through `logging`."""
+
+import collections
+import dataclasses
+import itertools
+import logging
+
+from clipx._base import validate as _validate
+from clipx._base.types import PyTree
+from clipx._readers import errors as _raise
+from clipx._readers.fetch import fetch
+from clipx._readers.history import require_records
+from clipx._readers.rows import Namer, listing, quoted, went_bad
+from clipx._record import find as _find
+from clipx._record.find import Found
+
+_EVENTS = {
+    "bad_steps": "non-finite steps",
+    "skipped_steps": "skipped steps",
+    "overflow_steps": "overflows",
+    "clipped_steps": "clipped steps",
+    "dropped_examples": "dropped examples",
+}
+_BACKOFF = 10
+
+
+@dataclasses.dataclass
+class _Tally:
+    """One kind of event, counted across calls of `reset_metrics`."""
+
+    counter: int = 0
+    since: int = 0
+    total: int = 0
+    logged: int = 0
+
+    def read(self, counter: int, since: int) -> None:
+        """`counter` counts from the step `since`. A restored checkpoint can set it back."""
+        self.total += max(counter - self.counter, 0) if since == self.since else counter
+        self.counter, self.since = counter, since
+
+
+class Reporter:
+    """Warns of the first event of each kind, then whenever its total has grown tenfold.
+
+    Call it after each step, outside `jit`. Only every `every`-th call touches the device. Events
+    in between are counted on the device, so none is missed. Call `flush` before `reset_metrics`.
+
+    Args:
+      every: The number of calls between two transfers.
+      tolerate: Halt with `NonFiniteGradientError` after a longer run of bad steps than this.
+      logger: Where to warn. By default, the logger named `clipx`.
+
+    >>> tx, reporter = clipx.guard(optax.sgd(0.1)), clipx.Reporter(every=50, tolerate=10)
+    >>> params = jnp.zeros(2)
+    >>> _, state = tx.update(jnp.ones(2), tx.init(params))
+    >>> reporter(state, params)
+    """
+
+    def __init__(
+        self, every: int = 100, *, tolerate: int | None = None, logger: logging.Logger | None = None
+    ) -> None:
+        self._every = _validate.size("every", every, 1)
+        self._tolerate = None if tolerate is None else _validate.size("tolerate", tolerate, 0)
+        if logger is not None and not callable(getattr(logger, "warning", None)):
+            raise TypeError(f"`logger` must be a logging.Logger, got {logger!r}.")
+        self._logger = logger or logging.getLogger("clipx")
+        self._calls = 0
+        self._tallies: dict[tuple[int, str, str], _Tally] = collections.defaultdict(_Tally)
+
+    def __call__(self, state: PyTree, params: PyTree = None) -> None:
+        if not self._calls:
+            require_records(state)
+        self._calls += 1
+        if self._calls % self._every == 0:
+            self._report(state, params, growth=_BACKOFF)
+
+    def flush(self, state: PyTree, params: PyTree = None) -> None:
+        """Reports now, with every total that changed since it was last logged."""
+        require_records(state)
+        self._report(state, params, growth=1)
+
+    def _report(self, state: PyTree, params: PyTree, growth: int) -> None:
+        runs = fetch(state, "Reporter")
+        places = [f" in run {i}" if len(runs) > 1 else "" for i in range(len(runs))]
+        for run, roots in enumerate(runs):
+            for found, event in itertools.product(_find.walk(roots), _EVENTS):
+                if event not in found.scalars:
+                    continue
+                tally = self._tallies[run, found.name, event]
+                tally.read(int(found.scalars[event]), found.notes["step"] - found.notes["steps"])
+                if tally.total > tally.logged and tally.total >= growth * tally.logged:
+                    tally.logged = tally.total
+                    self._logger.warning(
+                        "%s%s: %s: %d by step %d%s.",
+                        quoted(found.name),
+                        places[run],
+                        _EVENTS[event],
+                        tally.total,
+                        found.notes["step"] - 1,
+                        _details(found, event, params),
+                    )
+        if self._tolerate is not None:
+            for roots, place in zip(runs, places, strict=True):
+                _raise.check(roots, params, self._tolerate, place)
+
+
+def _details(found: Found, event: str, params: PyTree) -> str:
+    now = found.scalars
+    if event == "clipped_steps":
+        return f" (clip rate {now['clip_rate']:.1%})"
+    if event == "overflow_steps":
+        return f" (routine above the floor; the scale is {now['scale']:g})"
+    if event != "bad_steps" or not now["longest_streak"]:
+        return ""
+    leaves = went_bad(found, Namer(params)(found))
+    return (
+        f" ({'skipped' if found.skips else 'only observed'}; longest run {now['longest_streak']} "
+        f"from step {found.notes['longest_start']}, in {listing(leaves, 3) or 'the loss'})"
+    )

@@ -1,0 +1,167 @@
+"""Finding records in any nesting of optax, Flax or NNX state."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import optax
+
+from clipx._base import paths as _paths
+from clipx._base.types import PyTree
+from clipx._record import Record, State, unescape
+
+# For each wrapper that can hold a step back: the metric that tells, and its value when it did not.
+_LET_THROUGH = {
+    "skip_nonfinite": ("ok", True),
+    "skip_spikes": ("skipped", False),
+    "dynamic_loss_scale": ("overflow", False),
+    "accumulate": ("emitted", True),
+    "MultiSteps": ("emitted", True),
+}
+_MARK = Record._fields[0]
+
+
+@dataclasses.dataclass
+class Found:
+    """One record, freed of Flax's boxes, with those of the transformations that it wraps."""
+
+    kind: str
+    name: str
+    scalars: dict[str, Any]
+    per_leaf: dict[str, Any]
+    notes: dict[str, Any]
+    statistics: PyTree
+    inside: list["Found"]
+    place: _paths.Path
+
+    @property
+    def skips(self) -> bool:
+        return self.kind in ("skip_nonfinite", "skip_spikes", "dynamic_loss_scale")
+
+    @property
+    def checks(self) -> bool:
+        return "longest_streak" in self.scalars
+
+    @property
+    def still_going(self) -> Any:
+        """Whether the longest run of non-finite steps reaches the latest step."""
+        latest = self.scalars["streak_start"] == self.notes["longest_start"]
+        return latest & (self.scalars["streak"] > 0)
+
+    def let_through(self) -> Any:
+        """Whether the records inside describe the same step as this one."""
+        if self.kind not in _LET_THROUGH:
+            return True
+        key, expected = _LET_THROUGH[self.kind]
+        return self.scalars[key] if expected else ~self.scalars[key]
+
+    def key(self, field: str) -> str:
+        return f"{self.name}/{unescape(field.replace(':', '/'))}"
+
+
+def find(state: PyTree) -> list[Found]:
+    """The outermost records in pipeline order, with repeated names numbered."""
+    roots = _collect(state)
+    named = [found for found in walk(roots) if found.scalars and found.name]
+    for found, name in zip(named, _paths.distinct([found.name for found in named]), strict=True):
+        found.name = name
+    return roots
+
+
+def walk(roots: list[Found]) -> Iterator[Found]:
+    for found in roots:
+        yield found
+        yield from walk(found.inside)
+
+
+def with_freshness(roots: list[Found], fresh: Any = True) -> Iterator[tuple[Found, Any]]:
+    """Each record, and whether the latest step reached it."""
+    for found in roots:
+        yield found, fresh
+        yield from with_freshness(found.inside, fresh & found.let_through())
+
+
+def refused(roots: list[Found]) -> Any:
+    """Whether any wrapper skipped the latest step."""
+    result: Any = False
+    for found, fresh in with_freshness(roots):
+        if found.skips:
+            result = result | (fresh & ~found.let_through())
+    return result
+
+
+def rewrite(state: PyTree, change: Callable[[str, _paths.Path, Any], Any]) -> PyTree:
+    """Maps `change(kind, path, array)` over the arrays of each record and its statistics."""
+
+    def visit(node: Any) -> Any:
+        if not is_state(node):
+            return node
+        kind = _tag(node)[0]
+
+        def leaf(keys: Any, x: Any) -> Any:
+            path = tuple(map(_paths.key_text, keys))
+            return visit(x) if path[0] == "inner_state" else change(kind, path, x)
+
+        return jax.tree.map_with_path(leaf, node, is_leaf=lambda x: x is not node and is_state(x))
+
+    return jax.tree.map(visit, state, is_leaf=is_state)
+
+
+def is_state(node: Any) -> bool:
+    if isinstance(node, Mapping):  # As `nnx.state` gives it, or a restore without a target.
+        return "record" in node and isinstance(node["record"], Mapping) and _MARK in node["record"]
+    return isinstance(node, State)
+
+
+def _collect(state: PyTree, outer: _paths.Path = ()) -> list[Found]:
+    def stop(node: Any) -> bool:
+        return is_state(node) or _is_multi_steps(node) or _is_numbered(node)
+
+    roots = []
+    for keys, node in jax.tree.leaves_with_path(state, is_leaf=stop):
+        if not stop(node):
+            continue
+        place = outer + tuple(map(_paths.key_text, keys))
+        if is_state(node):
+            record = _field(node, "record")
+            scalars, per_leaf, notes = (_unboxed(_field(record, f)) for f in Record._fields[1:])
+            inside = _collect(_field(node, "inner_state"))
+            statistics = _field(node, "statistics")
+            roots.append(Found(*_tag(node), scalars, per_leaf, notes, statistics, inside, place))
+        elif _is_numbered(node):
+            for key in sorted(node, key=int):
+                roots += _collect(node[key], (*place, str(key)))
+        elif inside := _collect(_field(node, "inner_opt_state")):
+            emitted = {"emitted": unbox(_field(node, "mini_step")) == 0}
+            roots.append(Found("MultiSteps", "", emitted, {}, {}, (), inside, place))
+    return roots
+
+
+def _is_multi_steps(node: Any) -> bool:
+    if isinstance(node, Mapping):
+        return "mini_step" in node and "inner_opt_state" in node
+    return isinstance(node, optax.MultiStepsState)
+
+
+def _is_numbered(node: Any) -> bool:
+    """Whether `node` may be a chain restored as a dict, where "10" would sort before "2"."""
+    return isinstance(node, Mapping) and all(str(key).isdecimal() for key in node)
+
+
+def unbox(x: Any) -> Any:
+    return jax.tree.leaves(x)[0]
+
+
+def _unboxed(fields: Any) -> dict[str, Any]:
+    return {key: unbox(fields[key]) for key in sorted(fields or ())}
+
+
+def _field(node: Any, name: str) -> Any:
+    return node.get(name) if isinstance(node, Mapping) else getattr(node, name)
+
+
+def _tag(node: Any) -> tuple[str, str]:
+    (tag,) = _field(_field(node, "record"), _MARK)
+    kind, name = tag.split(":")
+    return kind, unescape(name)

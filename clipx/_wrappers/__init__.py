@@ -1,0 +1,1 @@
+"""Transformations that watch a gradient, or decide whether an optimizer gets it."""

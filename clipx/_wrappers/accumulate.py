@@ -1,0 +1,230 @@
+"""Gradient accumulation."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from clipx._base import dtypes as _dtypes
+from clipx._base import paths as _paths
+from clipx._base import validate as _validate
+from clipx._base.types import Array, Optimizer, PyTree, Transformation
+from clipx._core import gate as _gate
+from clipx._core.scope import Leaves, Scope
+from clipx._record import Recorder, State, bump, revise
+from clipx._record import find as _find
+
+
+def accumulate(
+    inner: Optimizer,
+    every: int | Callable[[Any], Any],
+    *,
+    name: str = "accumulate",
+    specs: PyTree = None,
+) -> Transformation:
+    """Runs `inner` on the mean of `every` micro-batches, and emits zeros in between.
+
+    The mean is kept in float32 or wider, and reaches `inner` in the gradient's dtype. A NaN never
+    outlives its window. `update` takes two more keywords:
+
+    - `weight`: this micro-batch's share of the mean, such as its number of tokens. At 0 its
+      gradient is ignored, and a window with no weight at all is not applied.
+    - `flush`: closes the window now. `flush=True, weight=0` applies a part-filled one as it is.
+      A call that an enclosing skip refuses does nothing, so give that one a finite gradient.
+
+    A `value` passed to `update` reaches `inner` as the window's mean too.
+
+    Args:
+      inner: What to run once a window.
+      every: The number of micro-batches, or a schedule of the number of windows so far.
+      name: The prefix of the metric keys.
+      specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient. `inner` inherits it.
+
+    >>> tx = clipx.accumulate(optax.identity(), 2)
+    >>> state = tx.init(jnp.zeros(2))
+    >>> for grads in ([1.0, 2.0], [3.0, 4.0]):
+    ...     updates, state = tx.update(jnp.array(grads), state)
+    ...     print(updates)
+    [0. 0.]
+    [2. 3.]
+    """
+    wrapped = _validate.optimizer("inner", inner)
+    if not callable(every):
+        _validate.integer("every", every, 1)
+    recorder, scope = Recorder("accumulate", name), Scope(specs=specs)
+
+    def init(params: PyTree) -> State:
+        leaves = scope.of_params(params)
+        mean = [jnp.zeros_like(x, _dtypes.wide(x)) for x in leaves.values]
+        window = {
+            "mean": leaves.replace(mean, others=lambda _: optax.MaskedNode()),
+            "value": jnp.zeros((), jnp.float32),
+            "weight": jnp.zeros((), jnp.float32),
+        }
+        record = recorder.new(leaves, {"micro_step": 0, "emitted": False}, notes={"step": 0})
+        with scope.handed_down(params):
+            return State(record, window, wrapped.init(params))
+
+    def update_if(
+        ok: Any, updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]
+    ) -> tuple[PyTree, State]:
+        leaves = _UNCHECKED.of_updates(updates)
+        record, window, inner_state = recorder.open(state, leaves)
+        extra = dict(extra)
+        weight = _weight(extra.pop("weight", None), scope, updates)
+        flush = jnp.asarray(extra.pop("flush", False), bool)
+
+        counted = ok & (weight != 0)
+        total = window["weight"] + weight
+        weights = window["weight"], weight
+        buffers, structure = jax.tree.flatten(window["mean"])
+        _check_shapes(leaves, buffers)
+        means = _blend(buffers, leaves.values, weights, counted)
+        value = window["value"]
+        if extra.get("value") is not None:
+            given = scope.shared_scalar("value", extra["value"], updates)
+            (value,) = _blend([value], [given], weights, counted)
+            extra["value"] = value
+
+        micro_step = bump(record.scalars["micro_step"], ok)
+        length = every(record.notes["step"]) if callable(every) else every
+        closes = ok & (flush | (micro_step >= _dtypes.scalar(length, jnp.int32)))
+        emits = closes & (total != 0)
+        with scope.handed_down(updates):
+            updates, means, inner_state = _apply_if(
+                emits, wrapped, leaves, means, inner_state, params, extra
+            )
+        record = revise(
+            record,
+            micro_step=jnp.where(closes, 0, micro_step),
+            emitted=jnp.where(ok, emits, record.scalars["emitted"]),
+            step=bump(record.notes["step"], closes),
+        )
+        weight = jnp.where(closes, 0, jnp.where(ok, total, window["weight"]))
+        window = {"mean": jax.tree.unflatten(structure, means), "value": value, "weight": weight}
+        return updates, State(record, window, inner_state)
+
+    def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+        return update_if(True, updates, state, params, extra)
+
+    transformation = _gate.SelfGating(init, update)
+    transformation.update_if = update_if
+    return transformation
+
+
+def reset_accumulation(state: PyTree) -> PyTree:
+    """`state` with the open window of every `accumulate` dropped. Works inside `jit`.
+
+    >>> tx = clipx.accumulate(optax.identity(), 2)
+    >>> _, state = tx.update(jnp.ones(1), tx.init(jnp.zeros(1)))
+    >>> print(clipx.metrics(clipx.reset_accumulation(state))["accumulate/micro_step"])
+    0
+    """
+    if not any(found.kind == "accumulate" for found in _find.walk(_find.find(state))):
+        raise ValueError("`state` has no window to drop: it holds no `clipx.accumulate`.")
+
+    def change(kind: str, path: _paths.Path, x: Any) -> Any:
+        # With no weight behind it, the stored mean is overwritten by the next micro-batch.
+        window = path[:2] == ("statistics", "weight") or path[1:3] == ("scalars", "micro_step")
+        return jnp.zeros_like(x) if kind == "accumulate" and window else x
+
+    return _find.rewrite(state, change)
+
+
+# Averaging is elementwise, so it is right however the leaves are split.
+_UNCHECKED = Scope(stacked=False, specs=jax.sharding.PartitionSpec())
+
+
+def _weight(weight: Any, scope: Scope, updates: PyTree) -> Array:
+    if weight is None:
+        return jnp.ones((), jnp.float32)
+    _validate.step_value("weight", weight)
+    if not isinstance(weight, jax.Array):
+        _validate.number("weight", weight, "finite and at least 0", lambda x: 0 <= x < np.inf)
+    return scope.shared_scalar("weight", _checked(_dtypes.scalar(weight, jnp.float32)), updates)
+
+
+@jax.jit
+def _checked(weight: Array) -> Array:
+    """A bad weight on the device cannot raise. It spoils its window, so that a guard reports it."""
+    return jnp.where((weight >= 0) & jnp.isfinite(weight), weight, jnp.nan)
+
+
+def _check_shapes(leaves: Leaves, buffers: list[Array]) -> None:
+    for name, x, buffer in zip(leaves.names, leaves.values, buffers, strict=True):
+        if np.shape(x) != buffer.shape or _dtypes.is_complex(x) > _dtypes.is_complex(buffer):
+            raise ValueError(
+                f"accumulate was given a tree unlike the one given to `init`: the leaf {name!r} "
+                f"is {_dtypes.dtype_of(x)}{list(np.shape(x))}, not {buffer.dtype}"
+                f"{list(buffer.shape)}."
+            )
+
+
+@jax.jit
+def _blend(
+    means: list[Array], values: list[Array], weights: tuple[Array, Array], counted: Array
+) -> list[Array]:
+    """A running mean, which unlike a sum cannot overflow. One with no weight yet is forgotten."""
+    shares = jnp.stack(weights).astype(_dtypes.sum_dtype(means))
+    old, new = shares / jnp.where(counted, shares.sum(), 1)
+
+    def blend(mean: Array, x: Array) -> Array:
+        kept = jnp.where(weights[0] == 0, 0, mean) * old.astype(mean.dtype)
+        return jnp.where(counted, kept + x.astype(mean.dtype) * new.astype(mean.dtype), mean)
+
+    return list(map(blend, means, values))
+
+
+def _apply_if(
+    emits: Array,
+    inner: Transformation,
+    leaves: Leaves,
+    means: list[Array],
+    state: PyTree,
+    params: PyTree,
+    extra: dict[str, Any],
+) -> tuple[PyTree, list[Array], PyTree]:
+    """The updates, the buffers and the inner state, after running `inner` if `emits`.
+
+    The updates leave the conditional in the buffers, which a closed window no longer needs.
+    As outputs of their own they would take scratch memory, filled with zeros at each micro-step.
+    """
+
+    def gradient(means: list[Array]) -> PyTree:
+        pairs = zip(means, leaves.values, strict=True)
+        return leaves.replace([mean.astype(_dtypes.dtype_of(x)) for mean, x in pairs])
+
+    def run(means: list[Array], state: PyTree) -> tuple[PyTree, PyTree]:
+        updates, new_state = inner.update(gradient(means), state, params, **extra)
+        return updates, _gate.conform(new_state, state)
+
+    if not isinstance(emits, jax.core.Tracer) and emits:
+        updates, state = run(means, state)
+        return updates, means, state
+
+    traced_once = jax.jit(run)
+    _, shapes, structure = _paths.flatten(jax.eval_shape(traced_once, means, state)[0])
+    if structure != leaves.structure or not all(map(_holds, means, leaves.pick(shapes))):
+        updates, state = _gate.gate(emits, inner, gradient(means), state, params, extra)
+        return updates, means, state
+
+    def apply(means: list[Array], state: PyTree) -> tuple[list[Array], PyTree]:
+        updates, state = traced_once(means, state)
+        pairs = zip(leaves.pick(_paths.flatten(updates)[1]), means, strict=True)
+        return [x.astype(mean.dtype) for x, mean in pairs], state
+
+    if isinstance(emits, jax.core.Tracer):
+        means, state = lax.cond(emits, apply, lambda *same: same, means, state)
+    values = [x.astype(like.dtype) for x, like in zip(means, leaves.pick(shapes), strict=True)]
+    return leaves.replace(_gate.zero_unless(emits, values)), means, state
+
+
+def _holds(buffer: Array, like: Any) -> bool:
+    """Whether an update of this shape and dtype survives a stay in `buffer`."""
+    if _paths.is_hole(like) or like.shape != buffer.shape:
+        return False
+    return like.dtype == buffer.dtype or (like.dtype.itemsize < 4 and buffer.dtype.kind == "f")

@@ -1,0 +1,100 @@
+"""The usual stack in one call."""
+
+import functools
+from typing import Any
+
+import jax
+import optax
+
+from clipx._base import dtypes as _dtypes
+from clipx._base import validate as _validate
+from clipx._base.types import Limit, Optimizer, PyTree, Transformation
+from clipx._base.validate import static
+from clipx._clips.by_norm import clip_by_global_norm
+from clipx._core.measure import measure, offering
+from clipx._core.scope import Scope
+from clipx._wrappers.observers import report_norms
+from clipx._wrappers.record_history import record_history
+from clipx._wrappers.skip import skip_nonfinite
+
+
+def guard(
+    inner: Optimizer,
+    clip: Limit | Optimizer | None = 1.0,
+    *,
+    history: int = static(0),
+    name: str | None = None,
+    mask: PyTree = None,
+    stacked: PyTree = None,
+    specs: PyTree = None,
+) -> Transformation:
+    """Reports norms, skips non-finite steps and clips the rest, on one read of the gradient.
+
+    It equals `chain(report_norms(), skip_nonfinite(chain(clip, inner)))`, state included.
+
+    Args:
+      inner: The optimizer to protect.
+      clip: A limit or a schedule for the global norm, any clip, or `None`.
+      history: How many steps of metrics to keep on the device, for `history` and `summary`.
+      name: Put before the keys of the parts made here, as in `<name>/grad/norm`.
+      mask: The leaves to report and clip. Every leaf is checked for NaN and Inf regardless.
+      stacked: A mask of the leaves whose first axis counts layers. A given clip inherits it.
+      specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient. Inherited too.
+
+    >>> tx = clipx.guard(optax.sgd(1.0), clip=2.5)
+    >>> grads = jnp.array([3.0, 4.0])
+    >>> updates, state = tx.update(grads, tx.init(grads))
+    >>> print(updates, clipx.metrics(state)["grad/norm"])
+    [-1.5 -2. ] 5.0
+    """
+    protected = _validate.optimizer("inner", inner)
+    history = _validate.size("history", history, 0)
+    if name is not None:
+        _validate.prefix(name)
+    prefix = "" if name is None else f"{name}/"
+
+    if isinstance(clip, optax.GradientTransformation):
+        if "clip_per_example" in getattr(clip.update, "__qualname__", ""):
+            raise ValueError(
+                "`clip` cannot be clip_per_example, which removes the batch axis. "
+                "Use `optax.chain(clipx.clip_per_example(...), clipx.guard(..., clip=None))`."
+            )
+        if mask is not None:
+            clip = optax.masked(clip, functools.partial(_flags, mask))
+        protected = optax.chain(clip, protected)
+    elif clip is not None:
+        _validate.limit("clip", clip)
+        protected = optax.chain(
+            clip_by_global_norm(clip, name=f"{prefix}clip", mask=mask), protected
+        )
+
+    # Integer leaves cannot be NaN. The report refuses those that `mask` does not leave out.
+    checked = None if mask is None else _float_leaves
+    stack = optax.chain(
+        report_norms(name=f"{prefix}grad", mask=mask),
+        skip_nonfinite(protected, name=f"{prefix}finite", mask=checked),
+    )
+    if history:
+        stack = record_history(stack, history)
+    scope = Scope(checked, stacked, specs)
+
+    def init(params: PyTree) -> PyTree:
+        with scope.handed_down(params):
+            return stack.init(params)
+
+    def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+        leaves = scope.of_updates(updates)
+        with scope.handed_down(updates), offering(leaves, measure(leaves)):
+            return stack.update(updates, state, params, **extra)
+
+    return Transformation(init, update)
+
+
+def _flags(mask: PyTree, tree: PyTree) -> PyTree:
+    """`mask` in the very structure of `tree`, which optax needs and Flax's boxes change."""
+    leaves = Scope(mask).of_params(tree)
+    return leaves.replace([True] * len(leaves.picked), others=lambda _: False)
+
+
+def _float_leaves(tree: PyTree) -> PyTree:
+    return jax.tree.map(_dtypes.is_inexact, tree)
