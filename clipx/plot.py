@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from clipx._base import validate as _validate
+from clipx._base import validate
 from clipx._base.types import PyTree
 from clipx._readers.history import Timeline, fetch_timeline
 from clipx._readers.rows import Namer, quoted
-from clipx._record.find import Found
+from clipx._record.find import RecordView
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,11 +29,11 @@ def norms(state: PyTree, *, ax: Axes | None = None) -> Axes:
     A log scale has no place for NaN, Inf or zero, so they are marked on its top and bottom edges.
     """
     timeline = fetch_timeline(state, "plot.norms")
-    found, fresh = _source(timeline, per_leaf=False)
+    found, measured = _source(timeline, per_leaf=False)
     ax, steps, values = _axes(ax), timeline.steps, found.scalars["norm"].astype(np.float64)
-    shown = fresh & _loggable(values)
+    shown = measured & _loggable(values)
     line = np.where(shown, values, np.nan)
-    ax.plot(steps[fresh], line[fresh], ".-", color=_NORM, lw=1, ms=2, label="norm")
+    ax.plot(steps[measured], line[measured], ".-", color=_NORM, lw=1, ms=2, label="norm")
     clipped = np.zeros(len(steps), bool)
     for record, reached in timeline.records():
         clipped |= reached & record.scalars.get("clipped", False)
@@ -48,8 +48,8 @@ def norms(state: PyTree, *, ax: Axes | None = None) -> Axes:
     if (skipped := timeline.skipped).any():
         ax.vlines(steps[skipped], 0, 1, color=_BAD, alpha=0.25, lw=1, label="skipped", **edge)
     for marked, height, marker, color, label in (
-        (fresh & ~np.isfinite(values), 0.98, "x", _BAD, "NaN or Inf"),
-        (fresh & (values == 0), 0.02, "v", _LIMIT, "zero"),
+        (measured & ~np.isfinite(values), 0.98, "x", _BAD, "NaN or Inf"),
+        (measured & (values == 0), 0.02, "v", _LIMIT, "zero"),
     ):
         if marked.any():
             heights = np.full(marked.sum(), height)
@@ -70,15 +70,15 @@ def heatmap(
     In a long history, a column covers several steps and shows the worst of them.
     """
     timeline = fetch_timeline(state, "plot.heatmap")
-    found, fresh = _source(timeline, per_leaf=True)
-    depth = None if depth is None else _validate.size("depth", depth, 1)
+    found, measured = _source(timeline, per_leaf=True)
+    depth = None if depth is None else validate.size("depth", depth, 1)
     groups: dict[str, list[int]] = {}
     for i, name in enumerate(Namer(params)(found)):
         groups.setdefault("/".join(name.split("/")[:depth]), []).append(i)
     if not groups:
         raise ValueError("The recorded tree has no leaves to plot.")
-    names, steps = sorted(groups, key=_natural), timeline.steps[fresh]
-    squares = found.per_leaf["norm"][fresh].astype(np.float64) ** 2
+    names, steps = sorted(groups, key=_natural), timeline.steps[measured]
+    squares = found.per_leaf["norm"][measured].astype(np.float64) ** 2
     grid = np.sqrt([squares[:, groups[name]].sum(1) for name in names])
     firsts = np.arange(0, len(steps), -(-len(steps) // _MOST_COLUMNS))
     grid = np.maximum.reduceat(grid, firsts, axis=1)
@@ -106,9 +106,9 @@ def heatmap(
 def distribution(state: PyTree, *, bins: int = 50, ax: Axes | None = None) -> Axes:
     """A histogram of the global norm, with its median and the latest threshold."""
     timeline = fetch_timeline(state, "plot.distribution")
-    found, fresh = _source(timeline, per_leaf=False)
-    bins = _validate.size("bins", bins, 1)
-    ax, values = _axes(ax), found.scalars["norm"][fresh].astype(np.float64)
+    found, measured = _source(timeline, per_leaf=False)
+    bins = validate.size("bins", bins, 1)
+    ax, values = _axes(ax), found.scalars["norm"][measured].astype(np.float64)
     usable = values[_loggable(values)]
     low, high = (usable.min(), usable.max()) if usable.size else (1, 1)
     label = f"{usable.size:,} steps"
@@ -140,7 +140,7 @@ def _axes(ax: Axes | None, height: float = 3.2) -> Axes:
     return pyplot.subplots(figsize=(8, height), layout="constrained")[1]
 
 
-def _source(timeline: Timeline, *, per_leaf: bool) -> tuple[Found, np.ndarray]:
+def _source(timeline: Timeline, *, per_leaf: bool) -> tuple[RecordView, np.ndarray]:
     source = timeline.with_norms(per_leaf=per_leaf)
     if source is None:
         raise ValueError("The history holds no such norms. Add `clipx.report_norms()` inside it.")
@@ -149,7 +149,7 @@ def _source(timeline: Timeline, *, per_leaf: bool) -> tuple[Found, np.ndarray]:
     return source
 
 
-def _global_threshold(record: Found, reached: np.ndarray) -> np.ndarray | None:
+def _global_threshold(record: RecordView, reached: np.ndarray) -> np.ndarray | None:
     """A record's limit on the global norm where it was reached, with NaN where there was none."""
     if "threshold" not in record.scalars or "norm" in record.per_leaf:
         return None

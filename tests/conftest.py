@@ -4,7 +4,7 @@ import jax
 import pytest
 from support import ROOT
 
-from clipx._base import platform as _platform
+from clipx._base import platform as clipx_platform
 
 # Several test processes share one accelerator.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -34,8 +34,12 @@ def _as_on(platform):
     if platform == "native":
         yield
         return
+
+    def choose(*args, other, **by_platform):
+        return by_platform.get(platform, other)(*args)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_platform, "choose", lambda *xs, other, **by: by.get(platform, other)(*xs))
+        patch.setattr(clipx_platform, "choose", choose)
         jax.clear_caches()
         yield
     jax.clear_caches()

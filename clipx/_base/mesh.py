@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from clipx._base.types import Array
+from clipx._base.types import Array, is_traced
 
 Axes: TypeAlias = tuple[Any, ...]
 
@@ -18,7 +18,7 @@ def is_spec(node: Any) -> bool:
 
 def varying(x: Any) -> Axes:
     """The manual axes over which JAX knows that `x` differs from device to device."""
-    if not isinstance(x, jax.core.Tracer):
+    if not is_traced(x):
         return ()
     kind: Any = jax.typeof(x)
     axes = kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
@@ -37,7 +37,7 @@ def psum(x: Any, axes: Axes) -> Any:
     return jax.lax.psum(x, axes) if axes else x
 
 
-def agree(x: Array, named: Axes | None) -> Array:
+def pmean_if_varying(x: Array, named: Axes | None) -> Array:
     """The mean of `x` over the manual axes where it varies, so that all devices decide alike.
 
     Under `pmap` or `check_vma=False`, JAX does not track that. Devices there may be separate runs,

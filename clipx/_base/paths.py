@@ -17,12 +17,12 @@ def is_hole(node: Any) -> bool:
     return node is None or isinstance(node, optax.MaskedNode)
 
 
-def trained(params: PyTree) -> PyTree:
+def trained_part(params: PyTree) -> PyTree:
     """The part of `params` that gradients are shaped like."""
     return params.fast if isinstance(params, optax.LookaheadParams) else params
 
 
-def flatten(
+def flatten_with_paths(
     tree: PyTree, is_leaf: Callable[[Any], bool] = is_hole
 ) -> tuple[list[Path], list[Any], Any]:
     """Paths, values and structure. Holes count as values."""
@@ -41,7 +41,7 @@ def key_text(key: Any) -> str:
     return jax.tree_util.keystr((key,), simple=True)
 
 
-def names(paths: Sequence[Path]) -> list[str]:
+def leaf_names(paths: Sequence[Path]) -> list[str]:
     return distinct(["/".join(path) or "root" for path in paths])
 
 
@@ -76,7 +76,7 @@ def look_up(
     # An Equinox module of booleans is callable too, but is not a function of the tree.
     if callable(setting) and all(map(callable, jax.tree.leaves(setting))):
         setting = setting(tree)
-    keys, values, _ = flatten(setting, lambda node: is_hole(node) or is_leaf(node))
+    keys, values, _ = flatten_with_paths(setting, lambda node: is_hole(node) or is_leaf(node))
     table = {k: v for k, v in zip(keys, values, strict=True) if is_leaf(v) or not is_hole(v)}
     known = {path[:n] for path in paths for n in range(len(path) + 1)}
     holes = set(paths) - set(wanted)

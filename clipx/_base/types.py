@@ -12,3 +12,8 @@ PyTree: TypeAlias = Any
 Limit: TypeAlias = ArrayLike | Callable[[Any], ArrayLike]
 Optimizer: TypeAlias = optax.GradientTransformation
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
+
+
+def is_traced(x: Any) -> bool:
+    """Whether `x` stands for a value that is not known yet, as inside `jit` or `vmap`."""
+    return isinstance(x, jax.core.Tracer)

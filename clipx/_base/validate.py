@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from clipx._base.types import Transformation
+from clipx._base.types import Transformation, is_traced
 
 
 def static(value: int) -> int:
@@ -28,7 +28,7 @@ def number(name: str, value: Any, wanted: str, accepts: Callable[[float], bool])
         raise TypeError(f"`{name}` must be {wanted}, got {value!r}.")
     if np.ndim(value):
         raise ValueError(f"`{name}` must be a scalar, got shape {np.shape(value)}.")
-    if not isinstance(value, jax.core.Tracer) and not accepts(float(jax.device_get(value))):
+    if not is_traced(value) and not accepts(float(jax.device_get(value))):
         raise ValueError(f"`{name}` must be {wanted}, got {value}.")
 
 
@@ -94,7 +94,7 @@ def optimizer(name: str, value: Any) -> Transformation:
 
 
 def _untraced(name: str, value: Any) -> None:
-    if isinstance(value, jax.core.Tracer):
+    if is_traced(value):
         raise TypeError(
             f"`{name}` must be known before tracing, got {value!r}. "
             f"With `optax.inject_hyperparams`, pass `static_args=({name!r},)`."

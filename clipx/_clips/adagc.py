@@ -5,18 +5,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from clipx._base import dtypes as _dtypes
-from clipx._base import validate as _validate
+from clipx._base import dtypes, validate
 from clipx._base.types import Array, Limit, PyTree, Transformation
-from clipx._clips import base as _clip
+from clipx._clips import base
 from clipx._clips.base import NORM_METRICS, Outcome
 from clipx._clips.by_threshold import learn_if, observed
 from clipx._clips.threshold import limit_at
-from clipx._core import rescale as _rescale
 from clipx._core.measure import measure
 from clipx._core.norms import Norms
+from clipx._core.rescale import Factor, clip_factor, rescale_rows, usable_limit
 from clipx._core.scope import Leaves, Scope
-from clipx._record import Recorder, State, bump
+from clipx._record import Recorder, State, increment
 
 # A warm-up step clipped by more than this would set the other leaves' means near zero for good.
 _HARDEST_CLIP = 1e6
@@ -45,10 +44,10 @@ def adagc(
     >>> print(tx.update(jnp.array([8.0]), state)[0])
     [0.5]
     """
-    _validate.finite_positive("ratio", ratio)
-    _validate.decay(decay)
-    _validate.integer("warmup", warmup, 0)
-    _validate.limit("max_norm", max_norm)
+    validate.finite_positive("ratio", ratio)
+    validate.decay(decay)
+    validate.integer("warmup", warmup, 0)
+    validate.limit("max_norm", max_norm)
 
     def start(leaves: Leaves) -> PyTree:
         return {"mean": jnp.zeros(leaves.rows, jnp.float32), "seen": jnp.int32(0)}
@@ -57,25 +56,25 @@ def adagc(
         norms = measure(leaves)
         most = limit_at(max_norm, state.record.notes["step"], norms.total.dtype)
         factor, outcome = _step(norms, state.statistics, ratio, decay, warmup, most)
-        values = _rescale.rescale_rows(leaves.values, leaves.layouts, factor)
+        values = rescale_rows(leaves.values, leaves.layouts, factor)
         return outcome._replace(values=values)
 
     recorder, scope = Recorder("adagc", name), Scope(mask, stacked, specs)
-    return _clip.clip(recorder, scope, act, NORM_METRICS, per_leaf=True, start=start)
+    return base.clip_transformation(recorder, scope, act, NORM_METRICS, per_leaf=True, start=start)
 
 
 @jax.jit
 def _step(
     norms: Norms, old: PyTree, ratio: Any, decay: Any, warmup: Any, max_norm: Array
-) -> tuple[_rescale.Factor, Outcome]:
-    ratio, decay = (_dtypes.scalar(x, jnp.float32) for x in (ratio, decay))
+) -> tuple[Factor, Outcome]:
+    ratio, decay = (dtypes.scalar(x, jnp.float32) for x in (ratio, decay))
     mean, joint = old["mean"], norms.joint()
-    warming = old["seen"] < _dtypes.scalar(warmup, jnp.int32)
-    limit = jnp.where(mean > 0, (ratio * mean).astype(max_norm.dtype), _rescale.usable(max_norm))
+    warming = old["seen"] < dtypes.scalar(warmup, jnp.int32)
+    limit = jnp.where(mean > 0, (ratio * mean).astype(max_norm.dtype), usable_limit(max_norm))
     factor, over = jax.tree.map(
         lambda whole, each: jnp.where(warming, whole, each),
-        _rescale.toward(joint, max_norm),
-        _rescale.toward(norms, limit),
+        clip_factor(joint, max_norm),
+        clip_factor(norms, limit),
     )
     limit = jnp.where(warming, norms.root * factor.first * (norms.scale * factor.second), limit)
     over &= norms.total > 0
@@ -84,7 +83,9 @@ def _step(
     moved = jnp.where(warming, jnp.minimum(mean, clipped), mean + (1 - decay) * (clipped - mean))
     usable = (clipped > 0) & ~(warming & (joint.value / _HARDEST_CLIP > max_norm))
     mean = jnp.where(usable, jnp.where(mean > 0, moved, clipped), mean)
-    statistics = learn_if(joint.finite, {"mean": mean, "seen": bump(old["seen"], warming)}, old)
-    scalars = _clip.before_and_after(norms, over, limit)
+    statistics = learn_if(
+        joint.finite, {"mean": mean, "seen": increment(old["seen"], warming)}, old
+    )
+    scalars = base.before_and_after(norms, over, limit)
     per_leaf = {"norm": norms.value, "clipped": over}
     return factor, Outcome([], jnp.any(over), joint.finite, scalars, per_leaf, statistics)

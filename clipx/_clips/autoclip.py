@@ -5,8 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from clipx._base import dtypes as _dtypes
-from clipx._base import validate as _validate
+from clipx._base import dtypes, validate
 from clipx._base.types import Array, PyTree, Transformation
 from clipx._base.validate import static
 from clipx._clips.by_threshold import adaptive
@@ -35,8 +34,8 @@ def autoclip(
     >>> print(clipped)
     4.0
     """
-    _validate.number("percentile", percentile, "from 0 to 100", lambda x: 0 <= x <= 100)
-    window = _validate.size("window", window, 1)
+    validate.number("percentile", percentile, "from 0 to 100", lambda x: 0 <= x <= 100)
+    window = validate.size("window", window, 1)
 
     def init(_: Array) -> PyTree:
         # Empty slots hold inf, so that they sort last.
@@ -53,7 +52,7 @@ def _update(percentile: Array, norm: Array, old: PyTree) -> tuple[Array, PyTree]
     position = jnp.where(norm > 0, (old["position"] + 1) % len(slots), old["position"])
 
     last = jnp.sum(jnp.isfinite(norms), dtype=jnp.float32) - 1
-    rank = _dtypes.scalar(percentile, jnp.float32) * jnp.maximum(last, 0) / 100
+    rank = dtypes.scalar(percentile, jnp.float32) * jnp.maximum(last, 0) / 100
     ranks = jnp.clip(jnp.stack([jnp.floor(rank), jnp.ceil(rank)]), 0, jnp.maximum(last, 0))
     below, above = jnp.where(last < 0, 0, jnp.sort(norms, stable=False)[ranks.astype(jnp.int32)])
     limit = jnp.where(last < 0, jnp.inf, below + (above - below) * (rank - ranks[0]))

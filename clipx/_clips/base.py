@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from clipx._base.types import Array, PyTree, Transformation
-from clipx._core import norms as _norms
-from clipx._core import rescale as _rescale
 from clipx._core.measure import measure
-from clipx._core.norms import Norms
+from clipx._core.norms import Norms, norms_along
+from clipx._core.rescale import clip_factor, rescale_rows, usable_limit
 from clipx._core.scope import Leaves, Scope
-from clipx._record import Record, Recorder, State, bump, revise
+from clipx._record import Record, Recorder, State, increment, revise
 
 
 class Outcome(NamedTuple):
@@ -40,9 +39,9 @@ def new_record(
 
 
 @jax.jit
-def count(record: Record, clipped: Array, finite: Array) -> Record:
-    clipped_steps = bump(record.scalars["clipped_steps"], clipped & finite)
-    finite_steps = bump(record.notes["finite_steps"], finite)
+def count_step(record: Record, clipped: Array, finite: Array) -> Record:
+    clipped_steps = increment(record.scalars["clipped_steps"], clipped & finite)
+    finite_steps = increment(record.notes["finite_steps"], finite)
     rate = clipped_steps.astype(jnp.float32) / jnp.maximum(finite_steps, 1).astype(jnp.float32)
     return revise(
         record,
@@ -50,12 +49,12 @@ def count(record: Record, clipped: Array, finite: Array) -> Record:
         clipped_steps=clipped_steps,
         clip_rate=rate,
         finite_steps=finite_steps,
-        step=bump(record.notes["step"]),
-        steps=bump(record.notes["steps"]),
+        step=increment(record.notes["step"]),
+        steps=increment(record.notes["steps"]),
     )
 
 
-def clip(
+def clip_transformation(
     recorder: Recorder,
     scope: Scope,
     act: Callable[[Leaves, State, PyTree], Outcome],
@@ -78,7 +77,7 @@ def clip(
         leaves = scope.of_updates(updates)
         state = recorder.open(state, leaves)
         outcome = act(leaves, state, params)
-        record = count(state.record, outcome.clipped, outcome.finite)
+        record = count_step(state.record, outcome.clipped, outcome.finite)
         record = revise(record, outcome.per_leaf, **outcome.scalars)
         return leaves.replace(outcome.values), State(record, outcome.statistics)
 
@@ -90,10 +89,10 @@ NORM_METRICS = {"norm": 0.0, "clipped_norm": 0.0}
 
 def clip_whole(leaves: Leaves, norm: Norms, limit: Array) -> Outcome:
     """Clips all rows by their joint norm."""
-    factor, over = _rescale.toward(norm, limit)
-    limit = _rescale.usable(limit)
+    factor, over = clip_factor(norm, limit)
+    limit = usable_limit(limit)
     return Outcome(
-        _rescale.rescale_rows(leaves.values, leaves.layouts, factor),
+        rescale_rows(leaves.values, leaves.layouts, factor),
         over,
         norm.finite,
         {
@@ -106,12 +105,12 @@ def clip_whole(leaves: Leaves, norm: Norms, limit: Array) -> Outcome:
 
 def clip_rows(leaves: Leaves, norms: Norms, limit: Array, unit: Any = 1) -> Outcome:
     """Clips each row so that its norm, in multiples of `unit`, is within `limit`."""
-    factor, over = _rescale.toward(norms.times(1 / unit), limit)
+    factor, over = clip_factor(norms.times(1 / unit), limit)
     return Outcome(
-        _rescale.rescale_rows(leaves.values, leaves.layouts, factor),
+        rescale_rows(leaves.values, leaves.layouts, factor),
         jnp.any(over),
         jnp.all(norms.finite),
-        before_and_after(norms, over, _rescale.usable(limit) * unit),
+        before_and_after(norms, over, usable_limit(limit) * unit),
         {"norm": norms.value, "clipped": over},
     )
 
@@ -119,7 +118,7 @@ def clip_rows(leaves: Leaves, norms: Norms, limit: Array, unit: Any = 1) -> Outc
 @jax.jit
 def before_and_after(norms: Norms, over: Array, limit: Array) -> dict[str, Array]:
     """The global norm, before and after the parts that were `over` were brought to `limit`."""
-    limited = _norms.along(jnp.where(over, limit, 0), norms.ord, (), norms.total.dtype)
+    limited = norms_along(jnp.where(over, limit, 0), norms.ord, (), norms.total.dtype)
     after = jax.tree.map(lambda new, old: jnp.where(over, new, old), limited, norms)
     return {"norm": norms.joint().value, "clipped_norm": after.joint().value}
 

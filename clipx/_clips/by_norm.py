@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from clipx._base import paths as _paths
-from clipx._base import validate as _validate
+from clipx._base import validate
+from clipx._base.paths import distinct
 from clipx._base.types import Limit, PyTree, Transformation
 from clipx._base.validate import static
-from clipx._clips import base as _clip
+from clipx._clips import base
 from clipx._clips.base import NORM_METRICS, Outcome
 from clipx._clips.threshold import limit_at
-from clipx._core import norms as _norms
-from clipx._core import rescale as _rescale
 from clipx._core.measure import measure
+from clipx._core.norms import stack_norms, zero_norms
+from clipx._core.rescale import Factor, clip_factor, rescale_rows, usable_limit
 from clipx._core.scope import Leaves, Scope
 from clipx._record import Recorder, State, escape
 
@@ -47,16 +47,16 @@ def clip_by_global_norm(
     >>> print(tx.update(grads, tx.init(grads))[0])
     [1.5 2. ]
     """
-    _validate.limit("max_norm", max_norm)
-    ord = _validate.order(ord)
+    validate.limit("max_norm", max_norm)
+    ord = validate.order(ord)
 
     def act(leaves: Leaves, state: State, _: PyTree) -> Outcome:
         norm = measure(leaves, ord).joint()
         limit = limit_at(max_norm, state.record.notes["step"], norm.total.dtype)
-        return _clip.clip_whole(leaves, norm, limit)
+        return base.clip_whole(leaves, norm, limit)
 
     recorder = Recorder("clip_by_global_norm", name)
-    return _clip.clip(recorder, Scope(mask, None, specs), act, _METRICS)
+    return base.clip_transformation(recorder, Scope(mask, None, specs), act, _METRICS)
 
 
 def clip_by_leaf_norm(
@@ -80,9 +80,9 @@ def clip_by_leaf_norm(
     >>> print(found["clip/clipped/a"], found["clip/norm/a"], found["clip/clipped/b"])
     True 5.0 False
     """
-    _validate.limit("max_norm", max_norm)
+    validate.limit("max_norm", max_norm)
     recorder = Recorder("clip_by_leaf_norm", name)
-    return _by_row(recorder, Scope(mask, stacked, specs), max_norm, _validate.order(ord), rms=False)
+    return _by_row(recorder, Scope(mask, stacked, specs), max_norm, validate.order(ord), rms=False)
 
 
 def clip_by_block_rms(
@@ -102,7 +102,7 @@ def clip_by_block_rms(
     >>> print(tx.update(grads, tx.init(grads))[0])
     [2. 0. 0. 0.]
     """
-    _validate.limit("threshold", threshold)
+    validate.limit("threshold", threshold)
     recorder = Recorder("clip_by_block_rms", name)
     return _by_row(recorder, Scope(mask, stacked, specs), threshold, 2, rms=True)
 
@@ -115,10 +115,10 @@ def _by_row(
         dtype = norms.total.dtype
         limit = limit_at(largest, state.record.notes["step"], dtype)
         unit = np.sqrt(leaves.sizes).astype(dtype) if rms else 1
-        outcome = _clip.clip_rows(leaves, norms, limit, unit)
-        return outcome._replace(scalars={**outcome.scalars, "threshold": _rescale.usable(limit)})
+        outcome = base.clip_rows(leaves, norms, limit, unit)
+        return outcome._replace(scalars={**outcome.scalars, "threshold": usable_limit(limit)})
 
-    return _clip.clip(recorder, scope, act, _METRICS, per_leaf=True)
+    return base.clip_transformation(recorder, scope, act, _METRICS, per_leaf=True)
 
 
 def clip_by_group_norm(
@@ -151,10 +151,10 @@ def clip_by_group_norm(
     if not max_norms:
         raise ValueError(f"`max_norms` must hold at least one limit, got {max_norms!r}.")
     for label, largest in max_norms.items():
-        _validate.limit(f"max_norms[{label!r}]", largest)
-    ord = _validate.order(ord)
+        validate.limit(f"max_norms[{label!r}]", largest)
+    ord = validate.order(ord)
     groups, limits = list(max_norms), list(max_norms.values())
-    keys = [escape(text) for text in _paths.distinct([str(label) for label in groups])]
+    keys = [escape(text) for text in distinct([str(label) for label in groups])]
 
     def index(label: Hashable) -> int:
         if label not in groups:
@@ -168,23 +168,23 @@ def clip_by_group_norm(
         return leaves.per_row([index(label) for label in leaves.look_up("labels", labels)] or [0])
 
     def start(leaves: Leaves) -> PyTree:
-        group_of_rows(leaves)  # So that bad labels fail in `init`.
+        group_of_rows(leaves)  # Called for its check, so that bad labels fail in `init`.
         return ()
 
     def act(leaves: Leaves, state: State, _: PyTree) -> Outcome:
         rows, group = measure(leaves, ord), group_of_rows(leaves)
         dtype = rows.total.dtype
         members = [np.flatnonzero(group == i) for i in range(len(groups))]
-        norms = _norms.stack(
-            [rows.take(m).joint() if len(m) else _norms.zeros((), ord, dtype) for m in members]
+        norms = stack_norms(
+            [rows.take(m).joint() if len(m) else zero_norms((), ord, dtype) for m in members]
         )
         limit = jnp.stack([limit_at(x, state.record.notes["step"], dtype) for x in limits])
-        factor, over = _rescale.toward(norms, limit)
-        factor = _rescale.Factor(*(part[group] for part in factor))
-        scalars = _clip.before_and_after(norms, over, _rescale.usable(limit))
+        factor, over = clip_factor(norms, limit)
+        factor = Factor(*(part[group] for part in factor))
+        scalars = base.before_and_after(norms, over, usable_limit(limit))
         for key, norm, clipped in zip(keys, norms.value, over, strict=True):
             scalars |= {f"group_norm:{key}": norm, f"group_clipped:{key}": clipped}
-        values = _rescale.rescale_rows(leaves.values, leaves.layouts, factor)
+        values = rescale_rows(leaves.values, leaves.layouts, factor)
         return Outcome(values, jnp.any(over), jnp.all(norms.finite), scalars)
 
     scalars = {
@@ -193,4 +193,4 @@ def clip_by_group_norm(
         **{f"group_clipped:{key}": False for key in keys},
     }
     recorder = Recorder("clip_by_group_norm", name)
-    return _clip.clip(recorder, Scope(mask, None, specs), act, scalars, start=start)
+    return base.clip_transformation(recorder, Scope(mask, None, specs), act, scalars, start=start)

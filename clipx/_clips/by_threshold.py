@@ -5,16 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from clipx._base import dtypes as _dtypes
-from clipx._base import validate as _validate
+from clipx._base import dtypes, validate
 from clipx._base.types import Array, Limit, PyTree, Transformation
 from clipx._base.validate import static
-from clipx._clips import base as _clip
+from clipx._clips import base
 from clipx._clips.base import NORM_METRICS, Outcome
 from clipx._clips.threshold import Threshold, limit_at
-from clipx._core import rescale as _rescale
 from clipx._core.measure import measure
 from clipx._core.norms import Norms
+from clipx._core.rescale import usable_limit
 from clipx._core.scope import Leaves, Scope
 from clipx._record import Recorder, State
 
@@ -45,7 +44,7 @@ def clip_by_threshold(
     if not all(callable(getattr(threshold, part, None)) for part in Threshold._fields):
         raise TypeError(f"`threshold` must be a clipx.Threshold(init, update), got {threshold!r}.")
     recorder, scope = Recorder("clip_by_threshold", name), Scope(mask, stacked, specs)
-    return adaptive(recorder, scope, threshold, per_leaf=per_leaf, ord=_validate.order(ord))
+    return adaptive(recorder, scope, threshold, per_leaf=per_leaf, ord=validate.order(ord))
 
 
 def adaptive(
@@ -60,7 +59,7 @@ def adaptive(
     def start(leaves: Leaves) -> PyTree:
         statistics = rule.init(jnp.zeros((leaves.rows,) if per_leaf else (), jnp.float32))
         # Copies, since a state that holds one array twice cannot be donated.
-        return jax.tree.map(lambda x: jnp.array(x, _dtypes.dtype_of(x)), statistics)
+        return jax.tree.map(lambda x: jnp.array(x, dtypes.dtype_of(x)), statistics)
 
     def act(leaves: Leaves, state: State, _: PyTree) -> Outcome:
         norms = measure(leaves, ord) if per_leaf else measure(leaves, ord).joint()
@@ -72,18 +71,18 @@ def adaptive(
                 f"got {jnp.shape(limit)}."
             )
         statistics = learn_if(jnp.all(norms.finite), statistics, state.statistics)
-        limit = _dtypes.scalar(limit, dtype)
+        limit = dtypes.scalar(limit, dtype)
         most = limit_at(cap, state.record.notes["step"], dtype)
         # The rule saw a float32 norm. If it accepts that, the exact one passes too.
         applied = jnp.minimum(jnp.where(limit >= norm.astype(dtype), jnp.inf, limit), most)
         if per_leaf:
-            return _clip.clip_rows(leaves, norms, applied)._replace(statistics=statistics)
-        outcome = _clip.clip_whole(leaves, norms, applied)
-        scalars = {**outcome.scalars, "threshold": _rescale.usable(jnp.minimum(limit, most))}
+            return base.clip_rows(leaves, norms, applied)._replace(statistics=statistics)
+        outcome = base.clip_whole(leaves, norms, applied)
+        scalars = {**outcome.scalars, "threshold": usable_limit(jnp.minimum(limit, most))}
         return outcome._replace(scalars=scalars, statistics=statistics)
 
     scalars = NORM_METRICS if per_leaf else {**NORM_METRICS, "threshold": jnp.inf}
-    return _clip.clip(recorder, scope, act, scalars, per_leaf=per_leaf, start=start)
+    return base.clip_transformation(recorder, scope, act, scalars, per_leaf=per_leaf, start=start)
 
 
 @jax.jit
@@ -101,6 +100,6 @@ def learn_if(finite: Array, new: PyTree, old: PyTree) -> PyTree:
         )
 
     def choose(x: Any, before: Array) -> Array:
-        return jnp.where(finite, _dtypes.scalar(x, before.dtype), before)
+        return jnp.where(finite, dtypes.scalar(x, before.dtype), before)
 
     return jax.tree.map(choose, new, old)

@@ -9,16 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from clipx._base import dtypes as _dtypes
-from clipx._base import mesh as _mesh
-from clipx._base import validate as _validate
+from clipx._base import dtypes, mesh, validate
 from clipx._base.types import Array, Limit, PyTree, Transformation
-from clipx._clips import base as _clip
+from clipx._clips import base
 from clipx._clips.base import Outcome
-from clipx._clips.by_value import by_fraction, tally
+from clipx._clips.by_value import by_fraction, count_true
 from clipx._clips.threshold import limit_at
-from clipx._core import norms as _norms
-from clipx._core import rescale as _rescale
+from clipx._core.norms import norms_along
+from clipx._core.rescale import clip_factor, rescale, usable_limit
 from clipx._core.scope import Layout, Leaves, Scope
 from clipx._record import Recorder, State
 
@@ -50,44 +48,44 @@ def adaptive_grad_clip(
     >>> print(tx.update(8 * weights, tx.init(weights), weights)[0])
     [1.5 2. ]
     """
-    _validate.limit("clipping", clipping)
-    _validate.finite_positive("eps", eps)
+    validate.limit("clipping", clipping)
+    validate.finite_positive("eps", eps)
     if not callable(axis):
         _as_axes(axis)
 
     def act(leaves: Leaves, state: State, params: PyTree) -> Outcome:
         weights = leaves.matching(params, "adaptive_grad_clip")
-        dtype = _dtypes.sum_dtype(leaves.values + weights)
-        ratio = _rescale.usable(limit_at(clipping, state.record.notes["step"], dtype))
-        floor = _dtypes.scalar(eps, dtype)
+        dtype = dtypes.sum_dtype(leaves.values + weights)
+        ratio = usable_limit(limit_at(clipping, state.record.notes["step"], dtype))
+        floor = dtypes.scalar(eps, dtype)
         values, tallies, units = [], [], 0
         for leaf, x, w, layout in zip(
             leaves.names, leaves.values, weights, leaves.layouts, strict=True
         ):
             split = layout.split + ((),) * (np.ndim(x) - len(layout.split))
-            shape = tuple(n * _mesh.size(axes) for n, axes in zip(np.shape(x), split, strict=False))
+            shape = tuple(n * mesh.size(axes) for n, axes in zip(np.shape(x), split, strict=False))
             summed = _unit_axes(axis, leaf, shape, layout)
-            within = _mesh.union(split[i] for i in summed)
+            within = mesh.union(split[i] for i in summed)
             value, over = _clip_units(x, w, ratio, floor, summed, within)
             values.append(value)
-            tallies.append(tally(over, tuple(a for a in layout.axes if a not in within)))
+            tallies.append(count_true(over, tuple(a for a in layout.axes if a not in within)))
             units += math.prod(n for i, n in enumerate(shape) if i not in summed)
         return by_fraction(leaves, values, tallies, units)
 
     recorder, scope = Recorder("adaptive_grad_clip", name), Scope(mask, stacked, specs)
-    return _clip.clip(recorder, scope, act, {"clipped_fraction": 0.0})
+    return base.clip_transformation(recorder, scope, act, {"clipped_fraction": 0.0})
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
 def _clip_units(
-    x: Array, w: Array, ratio: Array, eps: Array, summed: tuple[int, ...], within: _mesh.Axes
+    x: Array, w: Array, ratio: Array, eps: Array, summed: tuple[int, ...], within: mesh.Axes
 ) -> tuple[Array, Array]:
-    norms, sizes = (_norms.along(y, 2, summed, ratio.dtype).across(within) for y in (x, w))
+    norms, sizes = (norms_along(y, 2, summed, ratio.dtype).across(within) for y in (x, w))
     on = jnp.isfinite(ratio)
     ratio = jnp.where(on, ratio, 0)
     limit = jnp.maximum(ratio * sizes.root * sizes.scale, ratio * eps)
-    factor, over = _rescale.toward(norms, jnp.where(on & sizes.finite, limit, jnp.inf))
-    return _rescale.rescale(x, jax.tree.map(lambda y: jnp.expand_dims(y, summed), factor)), over
+    factor, over = clip_factor(norms, jnp.where(on & sizes.finite, limit, jnp.inf))
+    return rescale(x, jax.tree.map(lambda y: jnp.expand_dims(y, summed), factor)), over
 
 
 def _unit_axes(

@@ -6,16 +6,13 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from clipx._base import dtypes as _dtypes
-from clipx._base import mesh as _mesh
-from clipx._base import platform as _platform
-from clipx._base import validate as _validate
-from clipx._base.types import Array, Limit, PyTree, Transformation
-from clipx._clips import base as _clip
+from clipx._base import dtypes, mesh, platform, validate
+from clipx._base.types import Array, Limit, PyTree, Transformation, is_traced
+from clipx._clips import base
 from clipx._clips.base import Outcome
 from clipx._clips.threshold import limit_at
-from clipx._core import norms as _norms
-from clipx._core import rescale as _rescale
+from clipx._core.norms import norms_along
+from clipx._core.rescale import clip_factor, rescale, usable_limit
 from clipx._core.scope import Leaves, Scope
 from clipx._record import Recorder, State
 
@@ -34,10 +31,10 @@ def clip_by_value(
     >>> print(updates, clipx.metrics(state)["clip/clipped_fraction"])
     [ 5. -5.  2. -3.] 0.5
     """
-    _validate.limit("max_abs", max_abs)
+    validate.limit("max_abs", max_abs)
 
     def bounds(leaves: Leaves, step: Array) -> tuple[Array, Array]:
-        limit = _rescale.usable(limit_at(max_abs, step, _dtypes.sum_dtype(leaves.values)))
+        limit = usable_limit(limit_at(max_abs, step, dtypes.sum_dtype(leaves.values)))
         return -limit, limit
 
     return _bounded(Recorder("clip_by_value", name), Scope(mask, None, specs), bounds)
@@ -57,26 +54,26 @@ def clamp(
     [0.  0.5 1. ]
     """
     if not callable(lower):
-        _validate.number("lower", lower, "a number below inf", lambda x: x < math.inf)
+        validate.number("lower", lower, "a number below inf", lambda x: x < math.inf)
     if not callable(upper):
-        _validate.number("upper", upper, "a number above -inf", lambda x: x > -math.inf)
-    if not any(callable(x) or isinstance(x, jax.core.Tracer) for x in (lower, upper)):
+        validate.number("upper", upper, "a number above -inf", lambda x: x > -math.inf)
+    if not any(callable(x) or is_traced(x) for x in (lower, upper)):
         most = float(jax.device_get(upper))
-        _validate.number("lower", lower, f"at most `upper` ({upper})", lambda x: x <= most)
+        validate.number("lower", lower, f"at most `upper` ({upper})", lambda x: x <= most)
 
     def bounds(leaves: Leaves, step: Array) -> tuple[Array, Array]:
         for leaf, x in zip(leaves.names, leaves.values, strict=True):
-            if _dtypes.is_complex(x):
+            if dtypes.is_complex(x):
                 raise TypeError(f"clamp cannot order the complex leaf {leaf!r}: use clip_by_value.")
-        low, high = (limit_at(x, step, _dtypes.sum_dtype(leaves.values)) for x in (lower, upper))
+        low, high = (limit_at(x, step, dtypes.sum_dtype(leaves.values)) for x in (lower, upper))
         return jnp.where(low <= high, low, 0), jnp.where(low <= high, high, 0)
 
     return _bounded(Recorder("clamp", name), Scope(mask, None, specs), bounds)
 
 
-def tally(flags: Array, axes: _mesh.Axes) -> Array:
+def count_true(flags: Array, axes: mesh.Axes) -> Array:
     """How many of `flags` are set, over all devices. A float, since int32 wraps at 2**31."""
-    return _mesh.psum(jnp.sum(flags, dtype=jnp.float32), axes)
+    return mesh.psum(jnp.sum(flags, dtype=jnp.float32), axes)
 
 
 def by_fraction(
@@ -85,7 +82,7 @@ def by_fraction(
     """The outcome of a clip that changed `tallies` of its `total` elements or units."""
     changed = jnp.sum(jnp.stack(tallies)) if tallies else jnp.zeros((), jnp.float32)
     fraction = {"clipped_fraction": changed / float(max(total, 1))}
-    return Outcome(values, changed > 0, _clip.is_finite(leaves), fraction)
+    return Outcome(values, changed > 0, base.is_finite(leaves), fraction)
 
 
 def _bounded(
@@ -97,34 +94,37 @@ def _bounded(
         for x, layout in zip(leaves.values, leaves.layouts, strict=True):
             value, changed = _bound(x, lower, upper)
             values.append(value)
-            tallies.append(_mesh.psum(changed, layout.axes))
+            tallies.append(mesh.psum(changed, layout.axes))
         return by_fraction(leaves, values, tallies, leaves.sizes.sum())
 
-    return _clip.clip(recorder, scope, act, {"clipped_fraction": 0.0})
+    return base.clip_transformation(recorder, scope, act, {"clipped_fraction": 0.0})
 
 
 @jax.jit
 def _bound(x: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
     """`x` within the bounds, and how many of this device's elements that changed."""
-    if _dtypes.is_complex(x):
-        factor, over = _rescale.toward(_norms.along(x, 2, (), upper.dtype), upper)
-        return _rescale.rescale(x, factor), tally(over, ())
+    if dtypes.is_complex(x):
+        factor, over = clip_factor(norms_along(x, 2, (), upper.dtype), upper)
+        return rescale(x, factor), count_true(over, ())
     wide = x.astype(upper.dtype)
     bounded = jnp.clip(wide, lower, upper)
     # A minimum flushes subnormals, and so does any select that the compiler can turn into one.
     result = jnp.where((bounded < wide) | (bounded > wide), bounded.astype(x.dtype), x)
     low, high = wide < lower, wide > upper
     if x.ndim and x.shape[-1] < 2**31 and jax.device_count() == 1:
-        return result, _platform.choose(low, high, cpu=_tally_pair, other=_tally_either)
+        return result, platform.choose(low, high, cpu=_tally_pair, other=_tally_either)
     return result, _tally_either(low, high)
 
 
 def _tally_either(low: Array, high: Array) -> Array:
-    return tally(low | high, ())
+    return count_true(low | high, ())
 
 
 def _tally_pair(low: Array, high: Array) -> Array:
-    """XLA on CPU stores the whole input of a plain sum, but fuses that of a sum of pairs."""
+    """XLA on CPU stores the whole input of a plain sum, but fuses that of a sum of pairs.
+
+    Seen on jax 0.10 to 0.12. The `methods` benchmark shows scratch memory if this is still needed.
+    """
     flags, zeros = (low.astype(jnp.int32), high.astype(jnp.int32)), (jnp.int32(0), jnp.int32(0))
     rows = jax.lax.reduce(flags, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), (low.ndim - 1,))
-    return tally(rows[0] + rows[1], ())
+    return count_true(rows[0] + rows[1], ())

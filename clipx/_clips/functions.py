@@ -3,13 +3,12 @@
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from clipx._base import dtypes as _dtypes
-from clipx._base import validate as _validate
+from clipx._base import dtypes, validate
 from clipx._base.types import Array, PyTree
-from clipx._clips import base as _clip
-from clipx._core import rescale as _rescale
+from clipx._clips import base
 from clipx._core.measure import measure
 from clipx._core.norms import Norms
+from clipx._core.rescale import clip_factor, rescale_rows
 from clipx._core.scope import Scope, starts
 
 
@@ -24,7 +23,7 @@ def global_norm(
     >>> print(clipx.global_norm({"a": jnp.float16(300), "b": jnp.float16(400)}))
     500.0
     """
-    return measure(Scope(mask, None, specs).of_updates(tree), _validate.order(ord)).joint().value
+    return measure(Scope(mask, None, specs).of_updates(tree), validate.order(ord)).joint().value
 
 
 def leaf_norms(
@@ -43,7 +42,7 @@ def leaf_norms(
     5.0
     """
     leaves = Scope(mask, stacked, specs).of_updates(tree)
-    norms = measure(leaves, _validate.order(ord)).value
+    norms = measure(leaves, validate.order(ord)).value
     return leaves.replace(
         [
             norms[start : start + layout.layers] if layout.layers else norms[start]
@@ -59,7 +58,7 @@ def all_finite(tree: PyTree, *, mask: PyTree = None, specs: PyTree = None) -> Ar
     >>> print(clipx.all_finite([jnp.array([3e38, 3e38])]), clipx.all_finite([jnp.nan]))
     True False
     """
-    return _clip.is_finite(Scope(mask, None, specs).of_updates(tree))
+    return base.is_finite(Scope(mask, None, specs).of_updates(tree))
 
 
 def clip_grad_norm(
@@ -82,14 +81,14 @@ def clip_grad_norm(
     >>> print(clipx.clip_grad_norm(first, 2.5, norm=joint)[0])
     [1.5]
     """
-    _validate.positive("max_norm", max_norm)
-    ord = _validate.order(ord)
+    validate.positive("max_norm", max_norm)
+    ord = validate.order(ord)
     leaves = Scope(mask, None, specs).of_updates(tree)
     if norm is None:
         joint = measure(leaves, ord).joint()
     else:
-        _validate.number("norm", norm, "a number of at least 0", lambda x: not x < 0)
-        given = _dtypes.scalar(norm, _dtypes.sum_dtype(leaves.values))
+        validate.number("norm", norm, "a number of at least 0", lambda x: not x < 0)
+        given = dtypes.scalar(norm, dtypes.sum_dtype(leaves.values))
         joint = Norms(given, jnp.ones_like(given), 1)
-    factor, _ = _rescale.toward(joint, _dtypes.scalar(max_norm, joint.total.dtype))
-    return leaves.replace(_rescale.rescale_rows(leaves.values, leaves.layouts, factor)), joint.value
+    factor, _ = clip_factor(joint, dtypes.scalar(max_norm, joint.total.dtype))
+    return leaves.replace(rescale_rows(leaves.values, leaves.layouts, factor)), joint.value

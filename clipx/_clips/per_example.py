@@ -7,15 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from clipx._base import dtypes as _dtypes
-from clipx._base import mesh as _mesh
-from clipx._base import validate as _validate
+from clipx._base import dtypes, mesh, validate
 from clipx._base.types import Array, Limit, PyTree, Transformation
-from clipx._clips import base as _clip
-from clipx._clips.by_value import tally
+from clipx._clips import base
+from clipx._clips.by_value import count_true
 from clipx._clips.threshold import limit_at
-from clipx._core import norms as _norms
-from clipx._core import rescale as _rescale
+from clipx._core.norms import norms_along, stack_norms, zero_norms
+from clipx._core.rescale import Factor, clip_factor, rescale
 from clipx._core.scope import Leaves, Scope
 from clipx._record import Recorder, State, revise
 
@@ -37,15 +35,16 @@ def clip_per_example(
     >>> print(mean, clipx.metrics(state)["clip/dropped"])
     [1.5 2. ] 1
     """
-    _validate.limit("max_norm", max_norm)
+    validate.limit("max_norm", max_norm)
     recorder, scope = Recorder("clip_per_example", name), Scope(mask, False, specs)
 
     def init(params: PyTree) -> State:
         leaves = scope.of_params(params)
         scalars = {"clipped_fraction": 0.0, "dropped": 0, "dropped_examples": 0}
-        # Its length lets `update` notice a missing batch axis while tracing.
+        # The length of `ranks` is the parameters' total number of axes, plus one. Shapes are known
+        # while tracing, so `update` can tell from it that the batch axis is missing.
         ranks = jnp.zeros(1 + sum(map(np.ndim, leaves.values)), jnp.uint8)
-        return State(_clip.new_record(recorder, leaves, scalars), {"ranks": ranks})
+        return State(base.new_record(recorder, leaves, scalars), {"ranks": ranks})
 
     def update(
         updates: PyTree, state: Any, params: PyTree = None, **extra: Any
@@ -53,24 +52,26 @@ def clip_per_example(
         leaves = scope.of_updates(updates)
         record, statistics, _ = recorder.open(state, leaves)
         size, batch_axes = _batch(leaves, len(statistics["ranks"]) - 1)
-        dtype = _dtypes.sum_dtype(leaves.values)
+        dtype = dtypes.sum_dtype(leaves.values)
         parts = [
-            _norms.along(x, 2, tuple(range(1, x.ndim)), dtype).across(_mesh.union(layout.split[1:]))
+            norms_along(x, 2, tuple(range(1, x.ndim)), dtype).across(mesh.union(layout.split[1:]))
             for x, layout in zip(leaves.values, leaves.layouts, strict=True)
         ]
-        norms = _norms.stack(parts).joint() if parts else _norms.zeros((size,), 2)
-        factor, over = _rescale.toward(norms, limit_at(max_norm, record.notes["step"], dtype))
-        kept, clipped, dropped = (tally(x, batch_axes) for x in (norms.finite, over, ~norms.finite))
+        norms = stack_norms(parts).joint() if parts else zero_norms((size,), 2)
+        factor, over = clip_factor(norms, limit_at(max_norm, record.notes["step"], dtype))
+        kept, clipped, dropped = (
+            count_true(x, batch_axes) for x in (norms.finite, over, ~norms.finite)
+        )
 
         def unclipped(x: Any) -> Any:
-            if _dtypes.dtype_of(x) == jax.dtypes.float0:
+            if dtypes.dtype_of(x) == jax.dtypes.float0:
                 return np.zeros(x.shape[1:], x.dtype)
             return _mean(x, None, norms.finite, kept, batch_axes)
 
         means = [_mean(x, factor, norms.finite, kept, batch_axes) for x in leaves.values]
         dropped, before = dropped.astype(jnp.int32), record.scalars["dropped_examples"]
         record = revise(
-            _clip.count(record, clipped > 0, kept > 0),
+            base.count_step(record, clipped > 0, kept > 0),
             clipped_fraction=clipped / jnp.maximum(kept, 1),
             dropped=dropped,
             dropped_examples=before + jnp.minimum(dropped, np.iinfo(np.int32).max - before),
@@ -80,7 +81,7 @@ def clip_per_example(
     return Transformation(init, update)
 
 
-def _batch(leaves: Leaves, ranks: int) -> tuple[int, _mesh.Axes]:
+def _batch(leaves: Leaves, ranks: int) -> tuple[int, mesh.Axes]:
     """The number of examples on this device, and the manual axes that the batch is split over."""
     shapes = [np.shape(x) for x in jax.tree.leaves(leaves.tree)]
     sizes = {shape[:1] for shape in shapes} or {(1,)}
@@ -97,14 +98,14 @@ def _batch(leaves: Leaves, ranks: int) -> tuple[int, _mesh.Axes]:
 
 @functools.partial(jax.jit, static_argnums=4)
 def _mean(
-    x: Array, factor: _rescale.Factor | None, finite: Array, kept: Array, batch_axes: _mesh.Axes
+    x: Array, factor: Factor | None, finite: Array, kept: Array, batch_axes: mesh.Axes
 ) -> Array:
     def column(y: Array) -> Array:
         return jnp.expand_dims(y, tuple(range(1, x.ndim)))
 
-    wide = _dtypes.widen(x)
+    wide = dtypes.widen(x)
     if factor is not None:
-        wide = _rescale.rescale(wide, jax.tree.map(column, factor))
-    # Divided before the sum, which could otherwise overflow.
+        wide = rescale(wide, jax.tree.map(column, factor))
+    # Each example is divided before the sum, which could otherwise overflow.
     shares = jnp.where(column(finite), wide, 0) / jnp.maximum(kept, 1).astype(wide.dtype)
-    return jnp.where(kept > 0, _mesh.psum(jnp.sum(shares, 0), batch_axes), jnp.nan).astype(x.dtype)
+    return jnp.where(kept > 0, mesh.psum(jnp.sum(shares, 0), batch_axes), jnp.nan).astype(x.dtype)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from clipx._base import dtypes as _dtypes
+from clipx._base import dtypes
 from clipx._base.types import Array, Limit, PyTree
 
 
@@ -23,7 +23,7 @@ class Threshold(NamedTuple):
 
 def limit_at(limit: Limit, step: Array, dtype: Any) -> Array:
     """The value of a number or a schedule at `step`."""
-    value = _dtypes.scalar(limit(step) if callable(limit) else limit, dtype)
+    value = dtypes.scalar(limit(step) if callable(limit) else limit, dtype)
     if jnp.ndim(value):
         raise ValueError(f"A schedule must return a scalar, got shape {value.shape}.")
     return value

@@ -5,12 +5,12 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from clipx._base import validate as _validate
+from clipx._base import validate
 from clipx._base.types import Array, Limit, PyTree, Transformation
 from clipx._clips.by_threshold import adaptive
 from clipx._clips.threshold import Threshold
 from clipx._core.scope import Scope
-from clipx._record import Recorder, bump
+from clipx._record import Recorder, increment
 
 # Statistics from warm-up norms this far apart would let spikes through for thousands of steps.
 _WIDEST_WARMUP = 1e6
@@ -50,13 +50,13 @@ def zclip(
     >>> print(f"{clipped:.4f}")
     1.0338
     """
-    _validate.finite_positive("z", z)
-    _validate.decay(decay)
-    _validate.integer("warmup", warmup, 1)
+    validate.finite_positive("z", z)
+    validate.decay(decay)
+    validate.integer("warmup", warmup, 1)
     if max_norm is not None:
-        _validate.limit("max_norm", max_norm)
+        validate.limit("max_norm", max_norm)
     if rewarm_after is not None:
-        _validate.integer("rewarm_after", rewarm_after, 1)
+        validate.integer("rewarm_after", rewarm_after, 1)
 
     def init(zero: Array) -> PyTree:
         return {"mean": zero, "deviation": zero, "seen": jnp.int32(0), "spikes": jnp.int32(0)}
@@ -88,7 +88,7 @@ def _update(
     surprise = gap * jnp.where(warming, jnp.sqrt(1 - rate), 1 - rate)
     deviation = jnp.hypot(jnp.sqrt(1 - rate) * deviation, jnp.sqrt(rate) * surprise)
 
-    seen, spikes = bump(seen, warming), jnp.where(spike, bump(old["spikes"]), 0)
+    seen, spikes = increment(seen, warming), jnp.where(spike, increment(old["spikes"]), 0)
     restart = (seen >= warmup.astype(jnp.int32)) & (mean == 0)
     if rewarm_after is not None:
         restart |= spikes >= rewarm_after.astype(jnp.int32)

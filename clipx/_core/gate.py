@@ -16,8 +16,8 @@ import numpy as np
 import optax
 from jax.extend import core, source_info_util
 
-from clipx._base import dtypes as _dtypes
-from clipx._base.types import Array, PyTree, Transformation
+from clipx._base import dtypes
+from clipx._base.types import Array, PyTree, Transformation, is_traced
 
 Step: TypeAlias = Callable[[], tuple[PyTree, PyTree]]
 
@@ -37,9 +37,9 @@ def gate(
 
     def step() -> tuple[PyTree, PyTree]:
         new_updates, new_state = inner.update(updates, state, params, **extra)
-        return new_updates, conform(new_state, state)
+        return new_updates, cast_like(new_state, state)
 
-    if isinstance(ok, jax.core.Tracer):
+    if is_traced(ok):
         try:
             return select_early(ok, step, state)
         except (_CannotReplay, jax.errors.ConcretizationTypeError):
@@ -47,7 +47,7 @@ def gate(
     return select_late(ok, step, state)
 
 
-def conform(new: PyTree, old: PyTree) -> PyTree:
+def cast_like(new: PyTree, old: PyTree) -> PyTree:
     """`new` in the dtypes of `old`. Adam's moments would otherwise follow the gradient's dtype."""
     before: Any = jax.tree.structure(old)
     if before != jax.tree.structure(new):
@@ -64,8 +64,8 @@ def conform(new: PyTree, old: PyTree) -> PyTree:
                 f"The inner state {jax.tree_util.keystr(path)} went from shape {np.shape(like)} to "
                 f"{np.shape(x)}. Is the gradient unlike the tree given to `init`?"
             )
-        dtype = _dtypes.dtype_of(like)
-        return x if _dtypes.dtype_of(x) == dtype else jnp.asarray(x).astype(dtype)
+        dtype = dtypes.dtype_of(like)
+        return x if dtypes.dtype_of(x) == dtype else jnp.asarray(x).astype(dtype)
 
     return jax.tree.map_with_path(cast, new, old)
 
@@ -109,7 +109,7 @@ def select_early(ok: Array, step: Step, state: PyTree) -> tuple[PyTree, PyTree]:
 
 def zero_unless(ok: Array, updates: PyTree) -> PyTree:
     flat, structure = jax.tree.flatten(updates)
-    real = [i for i, x in enumerate(flat) if _dtypes.dtype_of(x) != jax.dtypes.float0]
+    real = [i for i, x in enumerate(flat) if dtypes.dtype_of(x) != jax.dtypes.float0]
     for i, x in zip(real, _zero_unless(ok, [flat[i] for i in real]), strict=True):
         flat[i] = x
     return jax.tree.unflatten(structure, flat)

@@ -12,12 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from clipx._base import dtypes as _dtypes
-from clipx._base import mesh as _mesh
-from clipx._base import platform as _platform
+from clipx._base import dtypes, mesh, platform
 from clipx._base.types import Array
-from clipx._core import norms as _norms
-from clipx._core.norms import Norms
+from clipx._core.norms import (
+    PLAIN_ORDERS,
+    Norms,
+    from_sums,
+    norms_along,
+    opaque_shrink,
+    power_sum,
+    shrink_factor,
+    too_large,
+    zero_norms,
+)
 from clipx._core.scope import Layout, Leaves, starts
 
 # On CPU, a leaf up to this size costs more in kernel launches than a copy of it does.
@@ -39,7 +46,7 @@ def offering(leaves: Leaves, norms: Norms) -> Iterator[None]:
 def measure(leaves: Leaves, ord: float = 2) -> Norms:
     """The norm of each row, the same on all devices."""
     if not leaves.picked:
-        return _norms.zeros((1,), ord)
+        return zero_norms((1,), ord)
     if (offer := _offered.get(None)) and offer[1].ord == ord:
         source, norms = offer
         table = dict(zip(_identities(source), starts(source.layouts), strict=True))
@@ -56,18 +63,18 @@ def _identities(leaves: Leaves) -> list[tuple[int, Layout]]:
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def row_norms(values: list[Array], layouts: tuple[Layout, ...], ord: float) -> Norms:
     if not values:
-        return _norms.zeros((1,), ord)
-    dtype = _dtypes.sum_dtype(values)
-    axes = _mesh.union(layout.axes for layout in layouts)
+        return zero_norms((1,), ord)
+    dtype = dtypes.sum_dtype(values)
+    axes = mesh.union(layout.axes for layout in layouts)
     # Dividing replicated sums by their number of copies lets one psum serve every layout.
     copies: Any = 1
     if axes:
-        copies = [_mesh.size(axes) // _mesh.size(layout.axes) for layout in layouts]
+        copies = [mesh.size(axes) // mesh.size(layout.axes) for layout in layouts]
         copies = np.repeat(copies, [layout.rows for layout in layouts]).astype(dtype)
 
-    if ord not in _norms.PLAIN_ORDERS:
+    if ord not in PLAIN_ORDERS:
         parts = [
-            jax.tree.map(layout.spread, _norms.along(x, ord, _row_axes(x, layout), dtype))
+            jax.tree.map(layout.among_all_rows, norms_along(x, ord, _row_axes(x, layout), dtype))
             for x, layout in zip(values, layouts, strict=True)
         ]
         return jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts).across(axes, copies)
@@ -77,26 +84,26 @@ def row_norms(values: list[Array], layouts: tuple[Layout, ...], ord: float) -> N
         xs = lax.optimization_barrier(xs)
 
         def sums(factors: Array | None) -> Array:
-            return _mesh.psum(_power_sums(xs, layouts, factors, ord, dtype) / copies, axes)
+            return mesh.psum(_power_sums(xs, layouts, factors, ord, dtype) / copies, axes)
 
         plain = sums(None)
-        large = _norms.too_large(plain)
+        large = too_large(plain)
 
         def again() -> Array:
             # One factor per row: a factor shared by leaves of a shape is stored at their size.
-            return sums(jnp.where(large, _norms.shrink(dtype), jnp.ones_like(plain)))
+            return sums(jnp.where(large, shrink_factor(dtype), jnp.ones_like(plain)))
 
-        return _norms.from_sums(plain, lax.cond(jnp.any(large), again, lambda: plain), ord)
+        return from_sums(plain, lax.cond(jnp.any(large), again, lambda: plain), ord)
 
     def branch_free(xs: list[Array]) -> Norms:
         # A GPU copies a conditional's predicate to the host, so both sums ride in one pass.
-        shrink = _norms.opaque_shrink(dtype)
+        shrink = opaque_shrink(dtype)
         pairs = [_both_sums(x, shrink, layout, ord) for x, layout in zip(xs, layouts, strict=True)]
         both = jnp.concatenate(pairs) / np.reshape(copies, (-1, 1)).astype(dtype)
-        plain, shrunk = jnp.unstack(_mesh.psum(both, axes), axis=1)
-        return _norms.from_sums(plain, shrunk, ord)
+        plain, shrunk = jnp.unstack(mesh.psum(both, axes), axis=1)
+        return from_sums(plain, shrunk, ord)
 
-    return _platform.choose(values, cpu=with_rescue, other=branch_free)
+    return platform.choose(values, cpu=with_rescue, other=branch_free)
 
 
 def _row_axes(x: Array, layout: Layout) -> tuple[int, ...]:
@@ -128,7 +135,7 @@ def _power_sums(
             if factors is not None:
                 factor = factors[mine][:, None]
         elif factors is not None:
-            factor = layout.own(factors, first[batch[0]], x)
+            factor = layout.local_entries(factors, first[batch[0]], x)
         sums.append(_leaf_sums(x, factor, layout, ord, dtype))
         rows.append(mine)
     order = np.argsort(np.concatenate(rows))
@@ -139,7 +146,7 @@ def _power_sums(
 # Jitted so that leaves of one shape are traced and lowered once.
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _leaf_sums(x: Array, factor: Array | None, layout: Layout, ord: float, dtype: Any) -> Array:
-    return layout.spread(_norms.power_sum(x, factor, ord, _row_axes(x, layout), dtype))
+    return layout.among_all_rows(power_sum(x, factor, ord, _row_axes(x, layout), dtype))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -151,7 +158,7 @@ def _both_sums(x: Array, shrink: Array, layout: Layout, ord: float) -> Array:
 
     # For a GPU, XLA fuses two reductions of one array. For a TPU, one reduction with a batch axis
     # takes fewer cycles and less scratch memory, by the compiler's count.
-    return _platform.choose(
+    return platform.choose(
         tpu=lambda: jax.vmap(sums, out_axes=1)(jnp.stack([jnp.ones_like(shrink), shrink])),
         other=lambda: jnp.stack([sums(None), sums(shrink)], axis=1),
     )

@@ -16,9 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from clipx._base import dtypes as _dtypes
-from clipx._base import mesh as _mesh
-from clipx._base import platform as _platform
+from clipx._base import dtypes, mesh, platform
 from clipx._base.types import Array
 
 # Orders whose sums fit one fixed rescaling. Any other is scaled by its largest element.
@@ -72,7 +70,7 @@ class Norms:
         scale = jnp.max(self.scale, axis=0)
         return Norms(jnp.sum(self._total_at(scale[None]), axis=0), scale, self.ord)
 
-    def across(self, axes: _mesh.Axes, copies: Any = 1) -> "Norms":
+    def across(self, axes: mesh.Axes, copies: Any = 1) -> "Norms":
         """The norms over the devices of `axes`, `copies` of which hold each element."""
         if not axes:
             return self
@@ -93,15 +91,15 @@ class Norms:
         return jnp.where(self.finite, total, self.total)
 
 
-def stack(norms: Sequence[Norms]) -> Norms:
+def stack_norms(norms: Sequence[Norms]) -> Norms:
     return jax.tree.map(lambda *parts: jnp.stack(parts), *norms)
 
 
-def zeros(shape: tuple[int, ...], ord: float, dtype: Any = jnp.float32) -> Norms:
+def zero_norms(shape: tuple[int, ...], ord: float, dtype: Any = jnp.float32) -> Norms:
     return Norms(jnp.zeros(shape, dtype), jnp.ones(shape, dtype), ord)
 
 
-def shrink(dtype: Any) -> float:
+def shrink_factor(dtype: Any) -> float:
     """The power of two under which 2**40 squares of the largest float still have a finite sum."""
     return 2.0 ** -(jnp.finfo(dtype).maxexp // 2 + 20)
 
@@ -113,13 +111,13 @@ def too_large(total: Array) -> Array:
 
 def opaque_shrink(dtype: Any) -> Array:
     # Left as a constant, XLA may square it first, which gives zero.
-    return lax.optimization_barrier(jnp.asarray(shrink(dtype), dtype))
+    return lax.optimization_barrier(jnp.asarray(shrink_factor(dtype), dtype))
 
 
 def from_sums(plain: Array, shrunk: Array, ord: float) -> Norms:
     """Norms from the power sums of `x` and of `x * shrink`."""
     large = too_large(plain)
-    scale = jnp.where(large, 1 / shrink(plain.dtype), jnp.ones_like(plain))
+    scale = jnp.where(large, 1 / shrink_factor(plain.dtype), jnp.ones_like(plain))
     return Norms(jnp.where(large, shrunk, plain), scale, ord)
 
 
@@ -134,7 +132,7 @@ def power_sum(
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def along(x: Array, ord: float, axis: tuple[int, ...], dtype: Any) -> Norms:
+def norms_along(x: Array, ord: float, axis: tuple[int, ...], dtype: Any) -> Norms:
     """The norms of one array over `axis`, on this device."""
     if ord in PLAIN_ORDERS:
         return _plain_along(x, ord, axis, dtype)
@@ -161,7 +159,7 @@ def _plain_along(x: Array, ord: float, axis: tuple[int, ...], dtype: Any) -> Nor
     def branch_free(x: Array) -> Norms:
         return from_sums(power_sum(x, None, ord, axis, dtype), shrunk(x), ord)
 
-    return _platform.choose(x, cpu=with_rescue, other=branch_free) if axis else branch_free(x)
+    return platform.choose(x, cpu=with_rescue, other=branch_free) if axis else branch_free(x)
 
 
 def _power(x: Array, ord: float) -> Array:
@@ -169,7 +167,7 @@ def _power(x: Array, ord: float) -> Array:
 
 
 def _parts(x: Array, factor: Array | None, dtype: Any) -> list[Array]:
-    parts = [part.astype(dtype) for part in ([x.real, x.imag] if _dtypes.is_complex(x) else [x])]
+    parts = [part.astype(dtype) for part in ([x.real, x.imag] if dtypes.is_complex(x) else [x])]
     return parts if factor is None else [part * factor for part in parts]
 
 

@@ -1,4 +1,4 @@
-"""The first action: multiplying by `limit / norm`, without losing range or bits."""
+"""Multiplying by `limit / norm`, without losing range or bits."""
 
 import functools
 from typing import Any, NamedTuple
@@ -8,32 +8,31 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from clipx._base import dtypes as _dtypes
-from clipx._base import platform as _platform
+from clipx._base import dtypes, platform
 from clipx._base.types import Array
 from clipx._core.norms import Norms
 from clipx._core.scope import Layout, starts
 
 
 class Factor(NamedTuple):
-    """`first * second` where `active`. One number below the smallest float would be flushed."""
+    """`first * second` where `active`. As one number, a tiny factor would be flushed."""
 
     active: Array
     first: Array
     second: Array
 
 
-def usable(limit: Array) -> Array:
+def usable_limit(limit: Array) -> Array:
     """A traced limit cannot be checked. If negative or NaN, it acts as zero."""
     return jnp.where(limit > 0, limit, 0)
 
 
 @jax.jit
-def toward(norms: Norms, limit: Array) -> tuple[Factor, Array]:
+def clip_factor(norms: Norms, limit: Array) -> tuple[Factor, Array]:
     """The factor that brings each finite norm within `limit`, and whether it was over."""
-    limit, value = usable(limit), norms.value
+    limit, value = usable_limit(limit), norms.value
     over = norms.finite & (value > limit)
-    # Operands are replaced, not results, so that no derivative meets 0 * inf.
+    # Masking the result instead of the operands would make its derivative 0 * inf, which is NaN.
     whole = jnp.where(over, limit, 0) / jnp.where(over, value, 1)
     halved = over & (limit > 0) & (whole < 4 * jnp.finfo(whole.dtype).tiny)
     top, root, scale = (jnp.sqrt(jnp.where(halved, x, 1)) for x in (limit, norms.root, norms.scale))
@@ -52,7 +51,7 @@ def rescale_rows(values: list[Array], layouts: tuple[Layout, ...], factor: Facto
         # are compiled once.
         factor, first = lax.optimization_barrier((factor, list(map(np.uint32, first))))
     return [
-        rescale(x, Factor(*(layout.own(part, start, x) for part in factor)))
+        rescale(x, Factor(*(layout.local_entries(part, start, x) for part in factor)))
         for x, layout, start in zip(values, layouts, first, strict=True)
     ]
 
@@ -60,18 +59,18 @@ def rescale_rows(values: list[Array], layouts: tuple[Layout, ...], factor: Facto
 @jax.jit
 def rescale(x: Array, factor: Factor) -> Array:
     scaled = multiply(x, factor.first, factor.second)
-    # A select, since multiplying by 1 would flush subnormals.
+    # Unclipped values are selected, because multiplying them by 1 would flush subnormals on CPU.
     if x.dtype == jnp.bfloat16:
-        return _platform.choose(factor.active, scaled, x, cpu=_select_bfloat16, other=_select)
+        return platform.choose(factor.active, scaled, x, cpu=_select_bfloat16, other=_select)
     return _select(factor.active, scaled, x)
 
 
 @jax.jit
 def multiply(x: Array, first: Array, second: Array) -> Array:
     """`x * first * second`, in float32 or wider."""
-    if _dtypes.is_complex(x):
+    if dtypes.is_complex(x):
         return lax.complex(multiply(x.real, first, second), multiply(x.imag, first, second))
-    dtype = _dtypes.sum_dtype([x, first])
+    dtype = dtypes.sum_dtype([x, first])
     return x.astype(dtype) * first.astype(dtype) * second.astype(dtype)
 
 
@@ -84,7 +83,8 @@ def _select_bfloat16(active: Array, scaled: Array, x: Array) -> Array:
     """`_select` on the bits, rounding to nearest even. `scaled` is finite where `active`.
 
     XLA on CPU rates a cast to bfloat16 too costly to repeat in each consumer, and would store the
-    whole clipped gradient instead.
+    whole clipped gradient instead (seen on jax 0.10 to 0.12). This can go once the `bfloat16`
+    benchmark shows no scratch memory without it.
     """
     bits = lax.bitcast_convert_type(scaled.astype(jnp.float32), jnp.uint32)
     rounded = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(jnp.uint16)

@@ -15,32 +15,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from clipx._base import dtypes as _dtypes
-from clipx._base import mesh as _mesh
-from clipx._base import paths as _paths
-from clipx._base import validate as _validate
-from clipx._base.types import Array, PyTree
+from clipx._base import dtypes, mesh, validate
+from clipx._base.paths import Path, flatten_with_paths, is_hole, leaf_names, look_up, trained_part
+from clipx._base.types import Array, PyTree, is_traced
 
 
 class Layout(NamedTuple):
     """How one leaf divides into rows and over devices. Hashable, so that `jit` can key on it."""
 
     layers: int | None = None
-    split: tuple[_mesh.Axes, ...] = ()
+    split: tuple[mesh.Axes, ...] = ()
 
     @property
     def rows(self) -> int:
         return self.layers or 1
 
     @property
-    def axes(self) -> _mesh.Axes:
-        return _mesh.union(self.split)
+    def axes(self) -> mesh.Axes:
+        return mesh.union(self.split)
 
     @property
-    def layer_axes(self) -> _mesh.Axes:
+    def layer_axes(self) -> mesh.Axes:
         return self.split[0] if self.layers and self.split else ()
 
-    def own(self, rows: Array, start: int | Array, x: Array) -> Array:
+    def local_entries(self, rows: Array, start: int | Array, x: Array) -> Array:
         """The entries of `rows` that belong to this device's part of `x`, shaped to broadcast."""
         if rows.ndim == 0:
             return rows
@@ -51,12 +49,12 @@ class Layout(NamedTuple):
             mine = mine.reshape(-1, x.shape[0])[jax.lax.axis_index(self.layer_axes)]
         return mine.reshape(mine.shape + (1,) * (x.ndim - 1))
 
-    def spread(self, local: Array) -> Array:
+    def among_all_rows(self, local: Array) -> Array:
         """This device's per-row values among all the leaf's rows, with zeros for the rest."""
-        local = _mesh.replicate(local).reshape(-1)
+        local = mesh.replicate(local).reshape(-1)
         if not self.layer_axes:
             return local
-        mine = jnp.arange(_mesh.size(self.layer_axes), dtype=jnp.int32)
+        mine = jnp.arange(mesh.size(self.layer_axes), dtype=jnp.int32)
         mine = mine == jax.lax.axis_index(self.layer_axes)
         return jnp.where(mine[:, None], local[None, :], 0).reshape(-1)
 
@@ -73,7 +71,7 @@ class Leaves:
     tree: PyTree
     flat: list[Any]
     structure: Any
-    paths: list[_paths.Path]
+    paths: list[Path]
     picked: list[int]
     names: list[str]
     layouts: tuple[Layout, ...]
@@ -95,7 +93,7 @@ class Leaves:
     def sizes(self) -> np.ndarray:
         """The number of elements in each row, over all devices."""
         sizes = [
-            math.prod(np.shape(x)) * _mesh.size(layout.axes) / layout.rows
+            math.prod(np.shape(x)) * mesh.size(layout.axes) / layout.rows
             for x, layout in zip(self.values, self.layouts, strict=True)
         ]
         return self.per_row(sizes or [1.0])
@@ -105,12 +103,12 @@ class Leaves:
 
     def look_up(self, argument: str, setting: PyTree, **options: Any) -> list[Any]:
         wanted = [self.paths[i] for i in self.picked]
-        return _paths.look_up(argument, setting, self.tree, self.paths, wanted, **options)
+        return look_up(argument, setting, self.tree, self.paths, wanted, **options)
 
     def replace(self, values: Sequence[Any], others: Callable[[Any], Any] = lambda x: x) -> PyTree:
         """The tree, with `values` in place of the picked leaves and `others` mapped on the rest."""
         keep = set(self.picked)
-        flat = [x if i in keep or _paths.is_hole(x) else others(x) for i, x in enumerate(self.flat)]
+        flat = [x if i in keep or is_hole(x) else others(x) for i, x in enumerate(self.flat)]
         for i, value in zip(self.picked, values, strict=True):
             flat[i] = value
         return self.structure.unflatten(flat)
@@ -119,10 +117,10 @@ class Leaves:
         """The parameter that goes with each picked leaf."""
         if params is None:
             raise ValueError(f"`params` is None, but {user} needs it: pass it to `update`.")
-        paths, flat, _ = _paths.flatten(_paths.trained(params))
-        table = dict(zip(_paths.names(paths), flat, strict=True))
+        paths, flat, _ = flatten_with_paths(trained_part(params))
+        table = dict(zip(leaf_names(paths), flat, strict=True))
         for name, x in zip(self.names, self.values, strict=True):
-            if _paths.is_hole(table.get(name)) or np.shape(table[name]) != np.shape(x):
+            if is_hole(table.get(name)) or np.shape(table[name]) != np.shape(x):
                 raise ValueError(f"`params` has no leaf {name!r} of shape {np.shape(x)}.")
         return [table[name] for name in self.names]
 
@@ -143,7 +141,7 @@ class Scope:
 
     def of_params(self, params: PyTree) -> Leaves:
         """For `init`. Integer parameters have no gradient, so they are left out."""
-        return self._pick(_paths.trained(params), strict=False)
+        return self._pick(trained_part(params), strict=False)
 
     def of_updates(self, updates: PyTree) -> Leaves:
         return self._pick(updates, strict=True)
@@ -154,7 +152,7 @@ class Scope:
         settings = dict(_inherited.get({}))
         for argument in ("specs", "stacked"):
             if getattr(self, argument) is not None:
-                leaves = _candidates(_paths.trained(tree), strict=False, mask=None)
+                leaves = _candidates(trained_part(tree), strict=False, mask=None)
                 values = self._setting(argument, leaves)
                 settings[argument] = dict(zip(leaves.names, values, strict=True))
         token = _inherited.set(settings)
@@ -169,19 +167,19 @@ class Scope:
 
     def shared_scalar(self, argument: str, value: Any, updates: PyTree) -> Array:
         """A scalar passed to `update`, as a float32 that is the same on all devices."""
-        _validate.step_value(argument, value)
+        validate.step_value(argument, value)
         named = None
         if self.sets("specs"):
             leaves = Scope(stacked=False, specs=self.specs).of_params(updates)
-            named = _mesh.union(layout.axes for layout in leaves.layouts)
-        return _mesh.agree(_dtypes.scalar(value, jnp.float32), named)
+            named = mesh.union(layout.axes for layout in leaves.layouts)
+        return mesh.pmean_if_varying(dtypes.scalar(value, jnp.float32), named)
 
     def _setting(self, argument: str, leaves: Leaves) -> list[Any]:
         if getattr(self, argument) is None:
             table = _inherited.get({}).get(argument, {})
             return [table.get(name) for name in leaves.names]
         if argument == "specs":
-            return leaves.look_up(argument, self.specs, is_leaf=_mesh.is_spec)
+            return leaves.look_up(argument, self.specs, is_leaf=mesh.is_spec)
         return _flags(argument, self.stacked, leaves)
 
     def _pick(self, tree: PyTree, *, strict: bool) -> Leaves:
@@ -190,36 +188,36 @@ class Scope:
         unspecified = strict and not self.sets("specs")
         layouts = []
         for name, x, stacked, spec in zip(leaves.names, leaves.values, *settings, strict=True):
-            if unspecified and (axes := _mesh.varying(x)):
+            if unspecified and (axes := mesh.varying(x)):
                 raise ValueError(
                     f"The leaf {name!r} differs from device to device over {axes}, so each device "
                     "would use its own norm. Pass `specs=`, the PartitionSpecs of the gradient in "
                     "this `shard_map`. If it is a data-parallel gradient, `pmean` it first."
                 )
-            layout = Layout(split=() if spec is None else _mesh.split(name, spec, strict=strict))
+            layout = Layout(split=() if spec is None else mesh.split(name, spec, strict=strict))
             if stacked:
                 if not np.ndim(x):
                     raise ValueError(f"`stacked` marks the leaf {name!r}, which has no axes.")
-                parts = _mesh.size(layout.split[0]) if layout.split else 1
+                parts = mesh.size(layout.split[0]) if layout.split else 1
                 layout = layout._replace(layers=np.shape(x)[0] * parts)
             layouts.append(layout)
         return dataclasses.replace(leaves, layouts=tuple(layouts))
 
 
 def _candidates(tree: PyTree, *, strict: bool, mask: PyTree) -> Leaves:
-    paths, flat, structure = _paths.flatten(tree)
-    names = _paths.names(paths)
+    paths, flat, structure = flatten_with_paths(tree)
+    names = leaf_names(paths)
 
     def only(picked: list[int]) -> Leaves:
         return Leaves(tree, flat, structure, paths, picked, [names[i] for i in picked], ())
 
     leaves = only([i for i, x in enumerate(flat) if not _passes_through(x)])
     if not strict:
-        leaves = only([i for i in leaves.picked if _dtypes.is_inexact(flat[i])])
+        leaves = only([i for i in leaves.picked if dtypes.is_inexact(flat[i])])
     if mask is not None:
         leaves = only(list(itertools.compress(leaves.picked, _flags("mask", mask, leaves))))
     for name, x in zip(leaves.names, leaves.values, strict=True):
-        if not _dtypes.is_inexact(x):
+        if not dtypes.is_inexact(x):
             found = f"has dtype {x.dtype}" if hasattr(x, "dtype") else f"is {x!r}"
             raise TypeError(
                 f"Gradients must be float or complex, but the leaf {name!r} {found}. "
@@ -229,13 +227,13 @@ def _candidates(tree: PyTree, *, strict: bool, mask: PyTree) -> Leaves:
 
 
 def _passes_through(x: Any) -> bool:
-    return _paths.is_hole(x) or getattr(x, "dtype", None) == jax.dtypes.float0 or 0 in np.shape(x)
+    return is_hole(x) or getattr(x, "dtype", None) == jax.dtypes.float0 or 0 in np.shape(x)
 
 
 def _flags(argument: str, setting: PyTree, leaves: Leaves) -> list[bool]:
     flags = leaves.look_up(argument, setting)
     for name, flag in zip(leaves.names, flags, strict=True):
-        array = isinstance(flag, np.ndarray | jax.Array) and not isinstance(flag, jax.core.Tracer)
+        array = isinstance(flag, np.ndarray | jax.Array) and not is_traced(flag)
         if not (isinstance(flag, int | np.bool_) or (array and flag.ndim == 0)):
             raise TypeError(
                 f"`{argument}` must hold one untraced bool per leaf, got {flag!r} for {name!r}."

@@ -6,9 +6,8 @@ import itertools
 import numpy as np
 
 from clipx._readers.history import ADD_HISTORY, Timeline, timeline_of
-from clipx._readers.rows import Namer, listing, quoted, went_bad
-from clipx._record import find as _find
-from clipx._record.find import Found
+from clipx._readers.rows import Namer, listing, nonfinite_rows, quoted
+from clipx._record.find import RecordView, walk
 
 _FIXED_LIMITS = (
     "clip_by_global_norm",
@@ -30,9 +29,9 @@ class Findings:
     exploded: bool = False
 
 
-def examine(roots: list[Found], namer: Namer) -> Findings:
+def examine(roots: list[RecordView], namer: Namer) -> Findings:
     out, timeline = Findings(), timeline_of(roots)
-    records = list(_find.walk(roots))
+    records = list(walk(roots))
     counted = [f for f in records if "step" in f.notes and f.kind != "accumulate"]
     if counted:
         text = f"{int(counted[0].notes['step']):,}"
@@ -65,7 +64,7 @@ def examine(roots: list[Found], namer: Namer) -> Findings:
     return out
 
 
-def _counts(out: Findings, found: Found) -> None:
+def _counts(out: Findings, found: RecordView) -> None:
     now = found.scalars | found.notes
 
     def add(label: str, count: int, total: int, more: str = "") -> None:
@@ -92,7 +91,7 @@ def _counts(out: Findings, found: Found) -> None:
         out.facts.append(("Windows", f"{now['step']:,}, and {now['micro_step']} micro-steps more"))
 
 
-def _latest_norms(out: Findings, records: list[Found], namer: Namer) -> None:
+def _latest_norms(out: Findings, records: list[RecordView], namer: Namer) -> None:
     if whole := [found for found in records if "norm" in found.scalars]:
         out.facts.append(("Latest norm", f"{whole[0].scalars['norm']:.3g}"))
     if each := [found for found in records if "norm" in found.per_leaf]:
@@ -111,7 +110,7 @@ def _percentiles(out: Findings, timeline: Timeline) -> None:
         out.facts.append(("Norm", f"{text}, max {norms.max():.3g} at step {steps[norms.argmax()]}"))
 
 
-def _leaves(out: Findings, timeline: Timeline, namer: Namer, worst: Found | None) -> list[str]:
+def _leaves(out: Findings, timeline: Timeline, namer: Namer, worst: RecordView | None) -> list[str]:
     """Reports on single leaves, and returns those that never had a gradient."""
     if (source := timeline.with_norms(per_leaf=True)) is None or not (names := namer(source[0])):
         return []
@@ -143,12 +142,12 @@ def _shares(out: Findings, norms: np.ndarray, names: list[str]) -> None:
         out.facts.append(("Share of squared norm", "\n".join(lines) or "no leaf has 0.1%"))
 
 
-def _onset(out: Findings, timeline: Timeline, worst: Found | None) -> int | None:
+def _onset(out: Findings, timeline: Timeline, worst: RecordView | None) -> int | None:
     """The step of the history at which its longest run of non-finite steps begins."""
     best, length = None, 0
-    for found, fresh in timeline.records():
-        if "streak" in found.scalars and fresh.any():
-            streak, steps = found.scalars["streak"][fresh], timeline.steps[fresh]
+    for found, reached in timeline.records():
+        if "streak" in found.scalars and reached.any():
+            streak, steps = found.scalars["streak"][reached], timeline.steps[reached]
             end = int(streak.argmax())
             if streak[end] > length:
                 length, best = streak[end], int(steps[max(end - streak[end] + 1, 0)])
@@ -204,12 +203,12 @@ def _explosion(out: Findings, before: np.ndarray, onset: int, *, clips: bool) ->
 
 
 def _nonfinite(
-    out: Findings, found: Found, names: list[str], dead: list[str], *, protected: bool
+    out: Findings, found: RecordView, names: list[str], dead: list[str], *, protected: bool
 ) -> None:
     start, length = int(found.notes["longest_start"]), int(found.scalars["longest_streak"])
     text = f"{length:,} from step {start}" + ", still going" * bool(found.still_going)
     out.facts.append(("Longest non-finite run", text))
-    first = went_bad(found, names)
+    first = nonfinite_rows(found, names)
     if not first:
         leaves, advice = "none: only the loss", "Check the loss and the batch"
     elif len(first) > 1 and set(names) <= set(first + dead):
@@ -230,11 +229,11 @@ def _nonfinite(
         out.advice.append("No clipx wrapper skipped those steps. Use `clipx.guard`.")
 
 
-def _tight_limit(out: Findings, found: Found, timeline: Timeline | None) -> None:
+def _tight_limit(out: Findings, found: RecordView, timeline: Timeline | None) -> None:
     rate, steps, better = found.scalars["clip_rate"], found.notes["finite_steps"], ""
-    for series, fresh in timeline.records() if timeline else ():
+    for series, reached in timeline.records() if timeline else ():
         if series.name == found.name:
-            usable = fresh & np.isfinite(series.scalars["norm"])
+            usable = reached & np.isfinite(series.scalars["norm"])
             if steps := int(usable.sum()):
                 rate = series.scalars["clipped"][usable].mean()
                 better = _better_limit(series, usable)
@@ -246,7 +245,7 @@ def _tight_limit(out: Findings, found: Found, timeline: Timeline | None) -> None
         )
 
 
-def _better_limit(series: Found, usable: np.ndarray) -> str:
+def _better_limit(series: RecordView, usable: np.ndarray) -> str:
     if series.kind == "clip_by_group_norm":
         groups = {k: x for k, x in series.scalars.items() if k.startswith("group_norm:")}
         limits = [

@@ -3,12 +3,11 @@
 import itertools
 from collections.abc import Sequence
 
-from clipx._base import validate as _validate
+from clipx._base import validate
 from clipx._base.types import PyTree
 from clipx._readers.fetch import fetch
-from clipx._readers.rows import Namer, listing, row_ids, went_bad
-from clipx._record import find as _find
-from clipx._record.find import Found
+from clipx._readers.rows import Namer, listing, nonfinite_rows, row_ids
+from clipx._record.find import RecordView, walk
 from clipx._wrappers.skip import LATER
 
 
@@ -55,14 +54,14 @@ def raise_if_nonfinite(state: PyTree, params: PyTree = None, *, tolerate: int = 
     ...     print(error.step, error.length, error.leaves, error.protected)
     0 1 ('w',) True
     """
-    tolerate = _validate.size("tolerate", tolerate, 0)
+    tolerate = validate.size("tolerate", tolerate, 0)
     runs = fetch(state, "raise_if_nonfinite")
     for i, roots in enumerate(runs):
         check(roots, params, tolerate, f" in run {i} of {len(runs)}" if len(runs) > 1 else "")
 
 
-def check(roots: list[Found], params: PyTree, tolerate: int, where: str = "") -> None:
-    checks = [found for found in _find.walk(roots) if found.checks]
+def check(roots: list[RecordView], params: PyTree, tolerate: int, where: str = "") -> None:
+    checks = [found for found in walk(roots) if found.checks]
     if not checks:
         raise ValueError(
             "Nothing in `state` checks finiteness. Add `clipx.guard`, `clipx.skip_nonfinite` or "
@@ -78,7 +77,7 @@ def check(roots: list[Found], params: PyTree, tolerate: int, where: str = "") ->
         failed, key=lambda p: (_protected(p[0], checks), -p[0].scalars["longest_streak"])
     )
     step, length = int(found.notes["longest_start"]), int(found.scalars["longest_streak"])
-    first, later = went_bad(found, names), went_bad(found, names, LATER)
+    first, later = nonfinite_rows(found, names), nonfinite_rows(found, names, LATER)
     protected, going = _protected(found, checks), found.still_going
     what = "gradients" if first else "loss"
     lines = [
@@ -103,20 +102,20 @@ def check(roots: list[Found], params: PyTree, tolerate: int, where: str = "") ->
     raise NonFiniteGradientError("\n".join(lines), step, length, first + later, protected)
 
 
-def _protected(found: Found, checks: list[Found]) -> bool:
+def _protected(found: RecordView, checks: list[RecordView]) -> bool:
     """Whether `found` skips, or a check that does saw the same run in the same leaves."""
 
-    def run(record: Found) -> tuple[int, int, set[tuple[int, int]]]:
+    def run(record: RecordView) -> tuple[int, int, set[tuple[int, int]]]:
         rows = itertools.compress(row_ids(record), record.notes["longest_rows"])
         start, length = record.notes["longest_start"], record.scalars["longest_streak"]
         return int(start), int(length), {row[:2] for row in rows}
 
     # A check inside a skip saw what the skip let through, or what the optimizer made of it.
-    peers = [c for c in checks if c.skips and not any(f is found for f in _find.walk(c.inside))]
+    peers = [c for c in checks if c.skips and not any(f is found for f in walk(c.inside))]
     return found.skips or any(run(peer) == run(found) for peer in peers)
 
 
-def _advice(found: Found, *, everywhere: bool) -> str:
+def _advice(found: RecordView, *, everywhere: bool) -> str:
     if found.kind == "dynamic_loss_scale":
         return (
             "the loss scale was at `min_scale`, so scaling is not the cause. Look for an overflow "

@@ -6,21 +6,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from clipx._base.types import PyTree
+from clipx._base.types import PyTree, is_traced
 from clipx._readers.metrics import local
-from clipx._record import find as _find
-from clipx._record.find import Found
+from clipx._record.find import RecordView, find_records, unbox, walk
 
 
-def fetch(state: PyTree, caller: str, *, history: bool = False) -> list[list[Found]]:
+def fetch(state: PyTree, caller: str, *, history: bool = False) -> list[list[RecordView]]:
     """The records in `state` as NumPy values: one list for each run that `vmap` or `pmap` holds."""
-    roots = _find.find(state)
-    records = list(_find.walk(roots))
+    roots = find_records(state)
+    records = list(walk(roots))
     for found in records:
         keep = history and found.kind == "record_history"
-        found.statistics = {"rows": _find.unbox(found.statistics["rows"])} if keep else {}
+        found.statistics = {"rows": unbox(found.statistics["rows"])} if keep else {}
     parts = [(f.scalars, f.per_leaf, f.notes, f.statistics) for f in records]
-    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(parts)):
+    if any(is_traced(x) for x in jax.tree.leaves(parts)):
         raise TypeError(f"`{caller}` reads on the host. Call it outside `jit`, on the new state.")
     parts = jax.device_get(jax.tree.map(_addressable, parts))
     for found, part in zip(records, jax.tree.map(np.asarray, parts), strict=True):
@@ -32,11 +31,11 @@ def fetch(state: PyTree, caller: str, *, history: bool = False) -> list[list[Fou
     return [_member(roots, index) for index in np.ndindex(shapes.pop() if shapes else ())]
 
 
-def fetch_one(state: PyTree, caller: str, *, history: bool = False) -> list[Found]:
+def fetch_one(state: PyTree, caller: str, *, history: bool = False) -> list[RecordView]:
     """The records of a single run. The replicas of a `pmap` count as one."""
     first, *others = fetch(state, caller, history=history)
     for other in others:
-        for ours, theirs in zip(_find.walk(first), _find.walk(other), strict=True):
+        for ours, theirs in zip(walk(first), walk(other), strict=True):
             pairs = zip(ours.scalars.values(), theirs.scalars.values(), strict=True)
             if not all(np.array_equal(x, y, equal_nan=True) for x, y in pairs):
                 raise ValueError(
@@ -53,7 +52,7 @@ def _addressable(x: Any) -> Any:
     return x
 
 
-def _member(roots: list[Found], index: tuple[int, ...]) -> list[Found]:
+def _member(roots: list[RecordView], index: tuple[int, ...]) -> list[RecordView]:
     def pick(fields: dict[str, Any]) -> dict[str, Any]:
         return {key: x[index] for key, x in fields.items()}
 

@@ -10,8 +10,7 @@ import numpy as np
 from clipx._base.types import PyTree
 from clipx._readers.fetch import fetch_one
 from clipx._readers.rows import Namer
-from clipx._record import find as _find
-from clipx._record.find import Found
+from clipx._record.find import RecordView, find_records, refused, walk, with_reached
 from clipx._wrappers.record_history import columns
 
 ADD_HISTORY = (
@@ -24,22 +23,22 @@ class Timeline:
     """Records whose metrics have a leading axis of steps, oldest first."""
 
     steps: np.ndarray
-    roots: list[Found]
+    roots: list[RecordView]
 
-    def records(self) -> Iterator[tuple[Found, np.ndarray]]:
+    def records(self) -> Iterator[tuple[RecordView, np.ndarray]]:
         """Each record, and the steps that reached it. On the others it repeats an old value."""
-        return _find.with_freshness(self.roots, np.ones(len(self.steps), bool))
+        return with_reached(self.roots, np.ones(len(self.steps), bool))
 
-    def with_norms(self, *, per_leaf: bool) -> tuple[Found, np.ndarray] | None:
+    def with_norms(self, *, per_leaf: bool) -> tuple[RecordView, np.ndarray] | None:
         """The outermost record of the global norm, or of each leaf's."""
-        for found, fresh in self.records():
+        for found, reached in self.records():
             if "norm" in (found.per_leaf if per_leaf else found.scalars):
-                return found, fresh
+                return found, reached
         return None
 
     @property
     def skipped(self) -> np.ndarray:
-        return np.zeros(len(self.steps), bool) | _find.refused(self.roots)
+        return np.zeros(len(self.steps), bool) | refused(self.roots)
 
 
 def history(state: PyTree, params: PyTree = None) -> dict[str, np.ndarray]:
@@ -50,7 +49,7 @@ def history(state: PyTree, params: PyTree = None) -> dict[str, np.ndarray]:
     """
     timeline = fetch_timeline(state, "history")
     result, namer = {"step": timeline.steps}, Namer(params)
-    for found in _find.walk(timeline.roots):
+    for found in walk(timeline.roots):
         if found.name:
             result |= {found.key(field): x for field, x in found.scalars.items()}
         if params is not None and found.per_leaf:
@@ -60,13 +59,13 @@ def history(state: PyTree, params: PyTree = None) -> dict[str, np.ndarray]:
     return result
 
 
-def fetch_records(state: PyTree, caller: str, *, history: bool = False) -> list[Found]:
+def fetch_records(state: PyTree, caller: str, *, history: bool = False) -> list[RecordView]:
     require_records(state)
     return fetch_one(state, caller, history=history)
 
 
 def require_records(state: PyTree) -> None:
-    if not _find.find(state):
+    if not find_records(state):
         raise ValueError(
             "`state` holds no clipx records. Wrap the optimizer in "
             "`clipx.guard(..., history=1000)`, and pass its state."
@@ -80,7 +79,7 @@ def fetch_timeline(state: PyTree, caller: str) -> Timeline:
     return timeline
 
 
-def timeline_of(roots: list[Found]) -> Timeline | None:
+def timeline_of(roots: list[RecordView]) -> Timeline | None:
     """The history in fetched records. Of several side by side, the steps that all of them hold."""
     keepers = list(_outermost_keepers(roots))
     if not keepers:
@@ -90,7 +89,7 @@ def timeline_of(roots: list[Found]) -> Timeline | None:
     return Timeline(steps, [found for keeper in keepers for found in _decode(keeper, steps)])
 
 
-def _outermost_keepers(roots: list[Found]) -> Iterator[Found]:
+def _outermost_keepers(roots: list[RecordView]) -> Iterator[RecordView]:
     for found in roots:
         if found.kind == "record_history":
             yield found
@@ -98,7 +97,7 @@ def _outermost_keepers(roots: list[Found]) -> Iterator[Found]:
             yield from _outermost_keepers(found.inside)
 
 
-def _decode(keeper: Found, steps: np.ndarray) -> list[Found]:
+def _decode(keeper: RecordView, steps: np.ndarray) -> list[RecordView]:
     ring = keeper.statistics["rows"]
     rows = ring[(steps - keeper.notes["step"] + keeper.notes["position"]) % len(ring)]
     roots, start = copy.deepcopy(keeper.inside), 0

@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from clipx._base import paths as _paths
-from clipx._base.types import Array, PyTree
+from clipx._base.paths import Path
+from clipx._base.types import Array, PyTree, is_traced
 from clipx._core.scope import Scope
 from clipx._readers.rows import Namer
 from clipx._record import COUNTERS, leaf_ids
-from clipx._record import find as _find
-from clipx._record.find import Found
+from clipx._record.find import RecordView, find_records, refused, rewrite, walk
 
 _IDENTITY = ("id_high", "id_low", "layer")
 
@@ -35,14 +34,14 @@ def metrics(state: PyTree, params: PyTree = None, *, stacked: PyTree = None) -> 
     >>> sorted(clipx.metrics(tx.init(jnp.zeros(2))))[:3]
     ['clip/clip_rate', 'clip/clipped', 'clip/clipped_norm']
     """
-    records = [found for found in _find.walk(_find.find(state)) if found.name]
+    records = [found for found in walk(find_records(state)) if found.name]
     result = {found.key(field): x for found in records for field, x in found.scalars.items()}
     result = dict(zip(result, _copies([local(x) for x in result.values()]), strict=True))
     records = [found for found in records if found.per_leaf]
     if params is None or not records:
         return result
     ids = [{k: local(x) for k, x in f.notes.items() if k in _IDENTITY} for f in records]
-    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(ids)):
+    if any(is_traced(x) for x in jax.tree.leaves(ids)):
         named = [_traced_rows(found, params, stacked) for found in records]
     else:
         namer = Namer(params)
@@ -68,13 +67,13 @@ def was_skipped(state: PyTree) -> Array:
     >>> print(clipx.was_skipped(state))
     True
     """
-    roots = _find.find(state)
-    if not any(found.skips for found in _find.walk(roots)):
+    roots = find_records(state)
+    if not any(found.skips for found in walk(roots)):
         raise ValueError(
             "Nothing in `state` skips steps. Wrap the optimizer in `clipx.guard` or "
             "`clipx.skip_nonfinite`, and pass its state."
         )
-    return jnp.asarray(_find.refused(roots))
+    return jnp.asarray(refused(roots))
 
 
 def reset_metrics(state: PyTree) -> PyTree:
@@ -88,16 +87,16 @@ def reset_metrics(state: PyTree) -> PyTree:
     0
     """
 
-    def change(_: str, path: _paths.Path, x: Any) -> Any:
+    def change(_: str, path: Path, x: Any) -> Any:
         counter = path[0] == "record" and path[1] in ("scalars", "notes") and path[2] in COUNTERS
         return jnp.full_like(x, COUNTERS[path[2]]) if counter else x
 
-    return _find.rewrite(state, change)
+    return rewrite(state, change)
 
 
 def local(x: Any) -> Any:
     """This process's copy of a replicated array, which it can use without the other processes."""
-    if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array) or x.is_fully_addressable:
+    if is_traced(x) or not isinstance(x, jax.Array) or x.is_fully_addressable:
         return x
     return x.addressable_data(0) if x.is_fully_replicated else x
 
@@ -106,7 +105,7 @@ def _copies(values: list[Any]) -> list[Any]:
     """One dispatch for each set of devices."""
     groups: dict[Any, list[int]] = {}
     for i, x in enumerate(values):
-        concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+        concrete = isinstance(x, jax.Array) and not is_traced(x)
         if concrete and x.is_fully_addressable:
             groups.setdefault(x.sharding, []).append(i)
     result = list(values)
@@ -126,7 +125,7 @@ def _unstack(vector: Array) -> tuple[Array, ...]:
     return jnp.unstack(vector, axis=-1)
 
 
-def _traced_rows(found: Found, params: PyTree, stacked: PyTree) -> tuple[list[str], Any]:
+def _traced_rows(found: RecordView, params: PyTree, stacked: PyTree) -> tuple[list[str], Any]:
     """Every row that `params` could have, with values looked up by hash on the device."""
     layered = "layer" in found.notes
     if layered and stacked is None:

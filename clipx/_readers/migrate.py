@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from clipx._base import dtypes as _dtypes
-from clipx._base import paths as _paths
-from clipx._base import validate as _validate
+from clipx._base import dtypes, validate
+from clipx._base.paths import Path, flatten_with_paths
 from clipx._base.types import PyTree
-from clipx._record import find as _find
+from clipx._record.find import rewrite
 
 # The fields in which the wrappers of clipx and optax keep the state of what they wrap.
 _INNER = frozenset({"inner_state", "inner_opt_state", "base_optimizer_state", "fast_state"})
@@ -33,12 +32,12 @@ def wrap_state(state: PyTree, into: PyTree, *, step: int = 0) -> PyTree:
     >>> print(optax.tree.get(state, "count"))
     1
     """
-    step = _validate.size("step", step, 0)
+    step = validate.size("step", step, 0)
 
-    def change(_: str, path: _paths.Path, x: Any) -> Any:
+    def change(_: str, path: Path, x: Any) -> Any:
         return jnp.full_like(x, step) if path[:3] == ("record", "notes", "step") else x
 
-    return _find.rewrite(_transplant(state, into, "into"), change)
+    return rewrite(_transplant(state, into, "into"), change)
 
 
 def unwrap_state(state: PyTree, like: PyTree) -> PyTree:
@@ -86,12 +85,12 @@ def _transplant(state: PyTree, target: PyTree, argument: str) -> PyTree:
 def _places(state: PyTree) -> list[str | None]:
     """A name for each array that chains and wrappers do not change, or None for clipx's own."""
     own = object()
-    marked = jax.tree.leaves(_find.rewrite(state, lambda *_: own))
-    paths, _, _ = _paths.flatten(state, is_leaf=lambda _: False)
+    marked = jax.tree.leaves(rewrite(state, lambda *_: own))
+    paths, _, _ = flatten_with_paths(state, is_leaf=lambda _: False)
     return [None if x is own else _place(path) for path, x in zip(paths, marked, strict=True)]
 
 
-def _place(path: _paths.Path) -> str:
+def _place(path: Path) -> str:
     kept: list[str] = []
     runs = itertools.groupby(path, lambda key: key.isdigit() or key in _INNER)
     for i, (nesting, run) in enumerate(runs):
@@ -107,5 +106,5 @@ def _like(x: Any, template: Any) -> Any:
     if not isinstance(x, jax.Array):
         placed = isinstance(template, jax.Array) and template.committed
         x = jax.device_put(x, template.sharding) if placed else jnp.asarray(x)
-    dtype = _dtypes.dtype_of(template)
+    dtype = dtypes.dtype_of(template)
     return x.astype(dtype) if dtype.itemsize > x.dtype.itemsize else x

@@ -5,14 +5,13 @@ import dataclasses
 import itertools
 import logging
 
-from clipx._base import validate as _validate
+from clipx._base import validate
 from clipx._base.types import PyTree
-from clipx._readers import errors as _raise
+from clipx._readers.errors import check
 from clipx._readers.fetch import fetch
 from clipx._readers.history import require_records
-from clipx._readers.rows import Namer, listing, quoted, went_bad
-from clipx._record import find as _find
-from clipx._record.find import Found
+from clipx._readers.rows import Namer, listing, nonfinite_rows, quoted
+from clipx._record.find import RecordView, walk
 
 _EVENTS = {
     "bad_steps": "non-finite steps",
@@ -59,8 +58,8 @@ class Reporter:
     def __init__(
         self, every: int = 100, *, tolerate: int | None = None, logger: logging.Logger | None = None
     ) -> None:
-        self._every = _validate.size("every", every, 1)
-        self._tolerate = None if tolerate is None else _validate.size("tolerate", tolerate, 0)
+        self._every = validate.size("every", every, 1)
+        self._tolerate = None if tolerate is None else validate.size("tolerate", tolerate, 0)
         if logger is not None and not callable(getattr(logger, "warning", None)):
             raise TypeError(f"`logger` must be a logging.Logger, got {logger!r}.")
         self._logger = logger or logging.getLogger("clipx")
@@ -83,7 +82,7 @@ class Reporter:
         runs = fetch(state, "Reporter")
         places = [f" in run {i}" if len(runs) > 1 else "" for i in range(len(runs))]
         for run, roots in enumerate(runs):
-            for found, event in itertools.product(_find.walk(roots), _EVENTS):
+            for found, event in itertools.product(walk(roots), _EVENTS):
                 if event not in found.scalars:
                     continue
                 tally = self._tallies[run, found.name, event]
@@ -101,10 +100,10 @@ class Reporter:
                     )
         if self._tolerate is not None:
             for roots, place in zip(runs, places, strict=True):
-                _raise.check(roots, params, self._tolerate, place)
+                check(roots, params, self._tolerate, place)
 
 
-def _details(found: Found, event: str, params: PyTree) -> str:
+def _details(found: RecordView, event: str, params: PyTree) -> str:
     now = found.scalars
     if event == "clipped_steps":
         return f" (clip rate {now['clip_rate']:.1%})"
@@ -112,7 +111,7 @@ def _details(found: Found, event: str, params: PyTree) -> str:
         return f" (routine above the floor; the scale is {now['scale']:g})"
     if event != "bad_steps" or not now["longest_streak"]:
         return ""
-    leaves = went_bad(found, Namer(params)(found))
+    leaves = nonfinite_rows(found, Namer(params)(found))
     return (
         f" ({'skipped' if found.skips else 'only observed'}; longest run {now['longest_streak']} "
         f"from step {found.notes['longest_start']}, in {listing(leaves, 3) or 'the loss'})"

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from clipx._base import paths as _paths
+from clipx._base.paths import flatten_with_paths, is_hole, leaf_names, trained_part
 from clipx._base.types import PyTree
 from clipx._record import leaf_ids
-from clipx._record.find import Found
+from clipx._record.find import RecordView
 from clipx._wrappers.skip import FIRST
 
 
@@ -18,15 +18,15 @@ class Namer:
     def __init__(self, params: PyTree) -> None:
         self._table: dict[tuple[int, ...], str] | None = None
         if params is not None:
-            paths, flat, _ = _paths.flatten(_paths.trained(params))
-            names = _paths.names(paths)
+            paths, flat, _ = flatten_with_paths(trained_part(params))
+            names = leaf_names(paths)
             self._table = {
                 tuple(key): name
                 for key, name, x in zip(leaf_ids(names).tolist(), names, flat, strict=True)
-                if not _paths.is_hole(x)
+                if not is_hole(x)
             }
 
-    def __call__(self, found: Found) -> list[str]:
+    def __call__(self, found: RecordView) -> list[str]:
         """The names of the rows of a record whose identities are on the host."""
         ids = row_ids(found)
         if ids == [(0, 0, -1)]:  # The placeholder row of an empty tree.
@@ -45,7 +45,7 @@ class Namer:
         return names
 
 
-def row_ids(found: Found) -> list[tuple[int, int, int]]:
+def row_ids(found: RecordView) -> list[tuple[int, int, int]]:
     """The two halves of each row's hash, and its layer (-1 for a whole leaf)."""
 
     def column(x: Any) -> list[int]:
@@ -56,7 +56,7 @@ def row_ids(found: Found) -> list[tuple[int, int, int]]:
     return list(zip(high, low, layers, strict=True))
 
 
-def went_bad(found: Found, names: list[str], when: int = FIRST) -> list[str]:
+def nonfinite_rows(found: RecordView, names: list[str], when: int = FIRST) -> list[str]:
     """The rows that went non-finite on the first step of the longest run, or `LATER` in it."""
     return list(itertools.compress(names, found.notes["longest_rows"] == when))
 

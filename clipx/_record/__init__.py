@@ -12,8 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from clipx._base import dtypes as _dtypes
-from clipx._base import validate as _validate
+from clipx._base import dtypes, validate
 from clipx._base.types import Array, PyTree
 from clipx._core.scope import Leaves
 
@@ -62,7 +61,7 @@ class Recorder:
     name: str
 
     def __post_init__(self) -> None:
-        _validate.prefix(self.name)
+        validate.prefix(self.name)
 
     @property
     def tag(self) -> str:
@@ -118,7 +117,7 @@ def revise(record: Record, per_leaf: Mapping[str, Array] | None = None, **values
     """`record` with new values for some scalars, notes and vectors, in their stored dtypes."""
 
     def merge(old: dict[str, Array], new: Mapping[str, Any]) -> dict[str, Array]:
-        return {k: _dtypes.scalar(new[k], x.dtype) if k in new else x for k, x in old.items()}
+        return {k: dtypes.scalar(new[k], x.dtype) if k in new else x for k, x in old.items()}
 
     if unknown := values.keys() - record.scalars.keys() - record.notes.keys():
         raise ValueError(f"The state was made with other settings: it lacks {sorted(unknown)}.")
@@ -129,7 +128,7 @@ def revise(record: Record, per_leaf: Mapping[str, Array] | None = None, **values
     )
 
 
-def bump(counter: Array, when: Array | bool = True) -> Array:
+def increment(counter: Array, when: Array | bool = True) -> Array:
     """Adds one, short of wrapping."""
     return jnp.where(when, optax.safe_increment(counter), counter)
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import optax
 
-from clipx._base import paths as _paths
+from clipx._base.paths import Path, distinct, key_text
 from clipx._base.types import PyTree
 from clipx._record import Record, State, unescape
 
@@ -23,7 +23,7 @@ _MARK = Record._fields[0]
 
 
 @dataclasses.dataclass
-class Found:
+class RecordView:
     """One record, freed of Flax's boxes, with those of the transformations that it wraps."""
 
     kind: str
@@ -32,8 +32,8 @@ class Found:
     per_leaf: dict[str, Any]
     notes: dict[str, Any]
     statistics: PyTree
-    inside: list["Found"]
-    place: _paths.Path
+    inside: list["RecordView"]
+    place: Path
 
     @property
     def skips(self) -> bool:
@@ -49,7 +49,7 @@ class Found:
         latest = self.scalars["streak_start"] == self.notes["longest_start"]
         return latest & (self.scalars["streak"] > 0)
 
-    def let_through(self) -> Any:
+    def reached_inner(self) -> Any:
         """Whether the records inside describe the same step as this one."""
         if self.kind not in _LET_THROUGH:
             return True
@@ -60,38 +60,38 @@ class Found:
         return f"{self.name}/{unescape(field.replace(':', '/'))}"
 
 
-def find(state: PyTree) -> list[Found]:
+def find_records(state: PyTree) -> list[RecordView]:
     """The outermost records in pipeline order, with repeated names numbered."""
     roots = _collect(state)
     named = [found for found in walk(roots) if found.scalars and found.name]
-    for found, name in zip(named, _paths.distinct([found.name for found in named]), strict=True):
+    for found, name in zip(named, distinct([found.name for found in named]), strict=True):
         found.name = name
     return roots
 
 
-def walk(roots: list[Found]) -> Iterator[Found]:
+def walk(roots: list[RecordView]) -> Iterator[RecordView]:
     for found in roots:
         yield found
         yield from walk(found.inside)
 
 
-def with_freshness(roots: list[Found], fresh: Any = True) -> Iterator[tuple[Found, Any]]:
+def with_reached(roots: list[RecordView], reached: Any = True) -> Iterator[tuple[RecordView, Any]]:
     """Each record, and whether the latest step reached it."""
     for found in roots:
-        yield found, fresh
-        yield from with_freshness(found.inside, fresh & found.let_through())
+        yield found, reached
+        yield from with_reached(found.inside, reached & found.reached_inner())
 
 
-def refused(roots: list[Found]) -> Any:
+def refused(roots: list[RecordView]) -> Any:
     """Whether any wrapper skipped the latest step."""
     result: Any = False
-    for found, fresh in with_freshness(roots):
+    for found, reached in with_reached(roots):
         if found.skips:
-            result = result | (fresh & ~found.let_through())
+            result = result | (reached & ~found.reached_inner())
     return result
 
 
-def rewrite(state: PyTree, change: Callable[[str, _paths.Path, Any], Any]) -> PyTree:
+def rewrite(state: PyTree, change: Callable[[str, Path, Any], Any]) -> PyTree:
     """Maps `change(kind, path, array)` over the arrays of each record and its statistics."""
 
     def visit(node: Any) -> Any:
@@ -100,7 +100,7 @@ def rewrite(state: PyTree, change: Callable[[str, _paths.Path, Any], Any]) -> Py
         kind = _tag(node)[0]
 
         def leaf(keys: Any, x: Any) -> Any:
-            path = tuple(map(_paths.key_text, keys))
+            path = tuple(map(key_text, keys))
             return visit(x) if path[0] == "inner_state" else change(kind, path, x)
 
         return jax.tree.map_with_path(leaf, node, is_leaf=lambda x: x is not node and is_state(x))
@@ -114,7 +114,7 @@ def is_state(node: Any) -> bool:
     return isinstance(node, State)
 
 
-def _collect(state: PyTree, outer: _paths.Path = ()) -> list[Found]:
+def _collect(state: PyTree, outer: Path = ()) -> list[RecordView]:
     def stop(node: Any) -> bool:
         return is_state(node) or _is_multi_steps(node) or _is_numbered(node)
 
@@ -122,19 +122,21 @@ def _collect(state: PyTree, outer: _paths.Path = ()) -> list[Found]:
     for keys, node in jax.tree.leaves_with_path(state, is_leaf=stop):
         if not stop(node):
             continue
-        place = outer + tuple(map(_paths.key_text, keys))
+        place = outer + tuple(map(key_text, keys))
         if is_state(node):
             record = _field(node, "record")
             scalars, per_leaf, notes = (_unboxed(_field(record, f)) for f in Record._fields[1:])
             inside = _collect(_field(node, "inner_state"))
             statistics = _field(node, "statistics")
-            roots.append(Found(*_tag(node), scalars, per_leaf, notes, statistics, inside, place))
+            roots.append(
+                RecordView(*_tag(node), scalars, per_leaf, notes, statistics, inside, place)
+            )
         elif _is_numbered(node):
             for key in sorted(node, key=int):
                 roots += _collect(node[key], (*place, str(key)))
         elif inside := _collect(_field(node, "inner_opt_state")):
             emitted = {"emitted": unbox(_field(node, "mini_step")) == 0}
-            roots.append(Found("MultiSteps", "", emitted, {}, {}, (), inside, place))
+            roots.append(RecordView("MultiSteps", "", emitted, {}, {}, (), inside, place))
     return roots
 
 

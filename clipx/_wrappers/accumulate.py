@@ -9,14 +9,13 @@ import numpy as np
 import optax
 from jax import lax
 
-from clipx._base import dtypes as _dtypes
-from clipx._base import paths as _paths
-from clipx._base import validate as _validate
-from clipx._base.types import Array, Optimizer, PyTree, Transformation
-from clipx._core import gate as _gate
+from clipx._base import dtypes, validate
+from clipx._base.paths import Path, flatten_with_paths, is_hole
+from clipx._base.types import Array, Optimizer, PyTree, Transformation, is_traced
+from clipx._core.gate import SelfGating, cast_like, gate, zero_unless
 from clipx._core.scope import Leaves, Scope
-from clipx._record import Recorder, State, bump, revise
-from clipx._record import find as _find
+from clipx._record import Recorder, State, increment, revise
+from clipx._record.find import find_records, rewrite, walk
 
 
 def accumulate(
@@ -52,14 +51,14 @@ def accumulate(
     [0. 0.]
     [2. 3.]
     """
-    wrapped = _validate.optimizer("inner", inner)
+    wrapped = validate.optimizer("inner", inner)
     if not callable(every):
-        _validate.integer("every", every, 1)
+        validate.integer("every", every, 1)
     recorder, scope = Recorder("accumulate", name), Scope(specs=specs)
 
     def init(params: PyTree) -> State:
         leaves = scope.of_params(params)
-        mean = [jnp.zeros_like(x, _dtypes.wide(x)) for x in leaves.values]
+        mean = [jnp.zeros_like(x, dtypes.wide(x)) for x in leaves.values]
         window = {
             "mean": leaves.replace(mean, others=lambda _: optax.MaskedNode()),
             "value": jnp.zeros((), jnp.float32),
@@ -90,9 +89,9 @@ def accumulate(
             (value,) = _blend([value], [given], weights, counted)
             extra["value"] = value
 
-        micro_step = bump(record.scalars["micro_step"], ok)
+        micro_step = increment(record.scalars["micro_step"], ok)
         length = every(record.notes["step"]) if callable(every) else every
-        closes = ok & (flush | (micro_step >= _dtypes.scalar(length, jnp.int32)))
+        closes = ok & (flush | (micro_step >= dtypes.scalar(length, jnp.int32)))
         emits = closes & (total != 0)
         with scope.handed_down(updates):
             updates, means, inner_state = _apply_if(
@@ -102,7 +101,7 @@ def accumulate(
             record,
             micro_step=jnp.where(closes, 0, micro_step),
             emitted=jnp.where(ok, emits, record.scalars["emitted"]),
-            step=bump(record.notes["step"], closes),
+            step=increment(record.notes["step"], closes),
         )
         weight = jnp.where(closes, 0, jnp.where(ok, total, window["weight"]))
         window = {"mean": jax.tree.unflatten(structure, means), "value": value, "weight": weight}
@@ -111,7 +110,7 @@ def accumulate(
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         return update_if(True, updates, state, params, extra)
 
-    transformation = _gate.SelfGating(init, update)
+    transformation = SelfGating(init, update)
     transformation.update_if = update_if
     return transformation
 
@@ -124,15 +123,15 @@ def reset_accumulation(state: PyTree) -> PyTree:
     >>> print(clipx.metrics(clipx.reset_accumulation(state))["accumulate/micro_step"])
     0
     """
-    if not any(found.kind == "accumulate" for found in _find.walk(_find.find(state))):
+    if not any(found.kind == "accumulate" for found in walk(find_records(state))):
         raise ValueError("`state` has no window to drop: it holds no `clipx.accumulate`.")
 
-    def change(kind: str, path: _paths.Path, x: Any) -> Any:
-        # With no weight behind it, the stored mean is overwritten by the next micro-batch.
+    def change(kind: str, path: Path, x: Any) -> Any:
+        # The mean need not be cleared: at weight 0, the next micro-batch overwrites it.
         window = path[:2] == ("statistics", "weight") or path[1:3] == ("scalars", "micro_step")
         return jnp.zeros_like(x) if kind == "accumulate" and window else x
 
-    return _find.rewrite(state, change)
+    return rewrite(state, change)
 
 
 # Averaging is elementwise, so it is right however the leaves are split.
@@ -142,10 +141,10 @@ _UNCHECKED = Scope(stacked=False, specs=jax.sharding.PartitionSpec())
 def _weight(weight: Any, scope: Scope, updates: PyTree) -> Array:
     if weight is None:
         return jnp.ones((), jnp.float32)
-    _validate.step_value("weight", weight)
+    validate.step_value("weight", weight)
     if not isinstance(weight, jax.Array):
-        _validate.number("weight", weight, "finite and at least 0", lambda x: 0 <= x < np.inf)
-    return scope.shared_scalar("weight", _checked(_dtypes.scalar(weight, jnp.float32)), updates)
+        validate.number("weight", weight, "finite and at least 0", lambda x: 0 <= x < np.inf)
+    return scope.shared_scalar("weight", _checked(dtypes.scalar(weight, jnp.float32)), updates)
 
 
 @jax.jit
@@ -156,10 +155,10 @@ def _checked(weight: Array) -> Array:
 
 def _check_shapes(leaves: Leaves, buffers: list[Array]) -> None:
     for name, x, buffer in zip(leaves.names, leaves.values, buffers, strict=True):
-        if np.shape(x) != buffer.shape or _dtypes.is_complex(x) > _dtypes.is_complex(buffer):
+        if np.shape(x) != buffer.shape or dtypes.is_complex(x) > dtypes.is_complex(buffer):
             raise ValueError(
                 f"accumulate was given a tree unlike the one given to `init`: the leaf {name!r} "
-                f"is {_dtypes.dtype_of(x)}{list(np.shape(x))}, not {buffer.dtype}"
+                f"is {dtypes.dtype_of(x)}{list(np.shape(x))}, not {buffer.dtype}"
                 f"{list(buffer.shape)}."
             )
 
@@ -169,7 +168,7 @@ def _blend(
     means: list[Array], values: list[Array], weights: tuple[Array, Array], counted: Array
 ) -> list[Array]:
     """A running mean, which unlike a sum cannot overflow. One with no weight yet is forgotten."""
-    shares = jnp.stack(weights).astype(_dtypes.sum_dtype(means))
+    shares = jnp.stack(weights).astype(dtypes.sum_dtype(means))
     old, new = shares / jnp.where(counted, shares.sum(), 1)
 
     def blend(mean: Array, x: Array) -> Array:
@@ -196,35 +195,35 @@ def _apply_if(
 
     def gradient(means: list[Array]) -> PyTree:
         pairs = zip(means, leaves.values, strict=True)
-        return leaves.replace([mean.astype(_dtypes.dtype_of(x)) for mean, x in pairs])
+        return leaves.replace([mean.astype(dtypes.dtype_of(x)) for mean, x in pairs])
 
     def run(means: list[Array], state: PyTree) -> tuple[PyTree, PyTree]:
         updates, new_state = inner.update(gradient(means), state, params, **extra)
-        return updates, _gate.conform(new_state, state)
+        return updates, cast_like(new_state, state)
 
-    if not isinstance(emits, jax.core.Tracer) and emits:
+    if not is_traced(emits) and emits:
         updates, state = run(means, state)
         return updates, means, state
 
     traced_once = jax.jit(run)
-    _, shapes, structure = _paths.flatten(jax.eval_shape(traced_once, means, state)[0])
-    if structure != leaves.structure or not all(map(_holds, means, leaves.pick(shapes))):
-        updates, state = _gate.gate(emits, inner, gradient(means), state, params, extra)
+    _, shapes, structure = flatten_with_paths(jax.eval_shape(traced_once, means, state)[0])
+    if structure != leaves.structure or not all(map(_fits_in, means, leaves.pick(shapes))):
+        updates, state = gate(emits, inner, gradient(means), state, params, extra)
         return updates, means, state
 
     def apply(means: list[Array], state: PyTree) -> tuple[list[Array], PyTree]:
         updates, state = traced_once(means, state)
-        pairs = zip(leaves.pick(_paths.flatten(updates)[1]), means, strict=True)
+        pairs = zip(leaves.pick(flatten_with_paths(updates)[1]), means, strict=True)
         return [x.astype(mean.dtype) for x, mean in pairs], state
 
-    if isinstance(emits, jax.core.Tracer):
+    if is_traced(emits):
         means, state = lax.cond(emits, apply, lambda *same: same, means, state)
     values = [x.astype(like.dtype) for x, like in zip(means, leaves.pick(shapes), strict=True)]
-    return leaves.replace(_gate.zero_unless(emits, values)), means, state
+    return leaves.replace(zero_unless(emits, values)), means, state
 
 
-def _holds(buffer: Array, like: Any) -> bool:
-    """Whether an update of this shape and dtype survives a stay in `buffer`."""
-    if _paths.is_hole(like) or like.shape != buffer.shape:
+def _fits_in(buffer: Array, like: Any) -> bool:
+    """Whether `buffer` can hold an update of this shape and dtype without rounding it."""
+    if is_hole(like) or like.shape != buffer.shape:
         return False
     return like.dtype == buffer.dtype or (like.dtype.itemsize < 4 and buffer.dtype.kind == "f")

@@ -6,8 +6,7 @@ from typing import Any
 import jax
 import optax
 
-from clipx._base import dtypes as _dtypes
-from clipx._base import validate as _validate
+from clipx._base import dtypes, validate
 from clipx._base.types import Limit, Optimizer, PyTree, Transformation
 from clipx._base.validate import static
 from clipx._clips.by_norm import clip_by_global_norm
@@ -47,10 +46,10 @@ def guard(
     >>> print(updates, clipx.metrics(state)["grad/norm"])
     [-1.5 -2. ] 5.0
     """
-    protected = _validate.optimizer("inner", inner)
-    history = _validate.size("history", history, 0)
+    protected = validate.optimizer("inner", inner)
+    history = validate.size("history", history, 0)
     if name is not None:
-        _validate.prefix(name)
+        validate.prefix(name)
     prefix = "" if name is None else f"{name}/"
 
     if isinstance(clip, optax.GradientTransformation):
@@ -63,7 +62,7 @@ def guard(
             clip = optax.masked(clip, functools.partial(_flags, mask))
         protected = optax.chain(clip, protected)
     elif clip is not None:
-        _validate.limit("clip", clip)
+        validate.limit("clip", clip)
         protected = optax.chain(
             clip_by_global_norm(clip, name=f"{prefix}clip", mask=mask), protected
         )
@@ -97,4 +96,4 @@ def _flags(mask: PyTree, tree: PyTree) -> PyTree:
 
 
 def _float_leaves(tree: PyTree) -> PyTree:
-    return jax.tree.map(_dtypes.is_inexact, tree)
+    return jax.tree.map(dtypes.is_inexact, tree)

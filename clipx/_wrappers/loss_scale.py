@@ -6,17 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from clipx._base import dtypes as _dtypes
-from clipx._base import validate as _validate
-from clipx._base.types import Array, Optimizer, PyTree, Transformation
-from clipx._core import rescale as _rescale
+from clipx._base import dtypes, validate
+from clipx._base.types import Array, Optimizer, PyTree, Transformation, is_traced
 from clipx._core.gate import gate
 from clipx._core.measure import measure, offering
 from clipx._core.norms import Norms
+from clipx._core.rescale import multiply
 from clipx._core.scope import Scope
-from clipx._record import Record, Recorder, State, bump, revise
-from clipx._record import find as _find
-from clipx._wrappers import skip as _finite
+from clipx._record import Record, Recorder, State, increment, revise
+from clipx._record.find import find_records, walk
+from clipx._wrappers.skip import new_record, track
 
 # The reciprocal of a scale up to this is still a normal float32.
 _LARGEST_DIVISOR = 2.0**120
@@ -46,24 +45,24 @@ def dynamic_loss_scale(
     >>> print(grads, tx.update(grads, state)[0])
     [512.] [0.5]
     """
-    wrapped = _validate.optimizer("inner", inner)
+    wrapped = validate.optimizer("inner", inner)
     for argument, value in (("initial", initial), ("min_scale", min_scale)):
         wanted = "a positive number from 2**-32 to 2**127"
-        _validate.number(argument, value, wanted, lambda x: 2.0**-32 <= x <= 2.0**127)
-    if not isinstance(min_scale, jax.core.Tracer):
+        validate.number(argument, value, wanted, lambda x: 2.0**-32 <= x <= 2.0**127)
+    if not is_traced(min_scale):
         least = float(jax.device_get(min_scale))
-        _validate.number("initial", initial, f"at least `min_scale` ({least})", least.__le__)
-    _validate.integer("interval", interval, 1)
+        validate.number("initial", initial, f"at least `min_scale` ({least})", least.__le__)
+    validate.integer("interval", interval, 1)
     recorder, scope = Recorder("dynamic_loss_scale", name), Scope(mask, stacked, specs)
 
     def init(params: PyTree) -> State:
         leaves = scope.of_params(params)
-        start, floor = (_dtypes.scalar(x, jnp.float32) for x in (initial, min_scale))
+        start, floor = (dtypes.scalar(x, jnp.float32) for x in (initial, min_scale))
         scalars = {"scale": start, "overflow": False, "overflow_steps": 0}
         notes = {"good_steps": 0, "min_scale": floor}
         with scope.handed_down(params):
             inner_state = wrapped.init(_widened(params, leaves.values))
-        return State(_finite.new_record(recorder, scope, leaves, scalars, notes), (), inner_state)
+        return State(new_record(recorder, scope, leaves, scalars, notes), (), inner_state)
 
     def update(
         updates: PyTree, state: Any, params: PyTree = None, **extra: Any
@@ -75,8 +74,8 @@ def dynamic_loss_scale(
         with scope.handed_down(updates), offering(scope.of_updates(unscaled), norms):
             ok = ~jnp.any(bad_rows)
             updates, inner_state = gate(ok, wrapped, unscaled, inner_state, params, extra)
-        floor = _dtypes.scalar(min_scale, jnp.float32)
-        record = _adapt(record, bad_rows, _dtypes.scalar(interval, jnp.int32), floor)
+        floor = dtypes.scalar(min_scale, jnp.float32)
+        record = _adapt(record, bad_rows, dtypes.scalar(interval, jnp.int32), floor)
         return updates, State(record, (), inner_state)
 
     return Transformation(init, update)
@@ -87,25 +86,25 @@ def scale_loss(loss: ArrayLike, state: PyTree) -> Array:
 
     `state` is the optimizer state, or anything that holds it. See `dynamic_loss_scale`.
     """
-    records = _find.walk(_find.find(state))
+    records = walk(find_records(state))
     scales = [found.scalars["scale"] for found in records if found.kind == "dynamic_loss_scale"]
     if len(scales) != 1:
         raise ValueError(
             f"`state` must hold exactly one `clipx.dynamic_loss_scale`, but holds {len(scales)}. "
             "Wrap the whole optimizer in one, and pass its state."
         )
-    wide = _dtypes.widen(loss)
+    wide = dtypes.widen(loss)
     return wide * jax.lax.stop_gradient(scales[0]).astype(wide.dtype)
 
 
 def _widened(params: PyTree, scaled: list[Any]) -> PyTree:
-    narrow = {id(x) for x in scaled if _dtypes.dtype_of(x) != _dtypes.wide(x)}
+    narrow = {id(x) for x in scaled if dtypes.dtype_of(x) != dtypes.wide(x)}
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32) if id(x) in narrow else x, params)
 
 
 @jax.jit
 def _unscale(x: Array, first: Array, second: Array) -> Array:
-    return _rescale.multiply(x, first, second).astype(_dtypes.wide(x))
+    return multiply(x, first, second).astype(dtypes.wide(x))
 
 
 @jax.jit
@@ -121,14 +120,14 @@ def _unscaling(scale: Array, scaled: Norms) -> tuple[Array, Array, Norms, Array]
 @jax.jit
 def _adapt(record: Record, bad_rows: Array, interval: Array, floor: Array) -> Record:
     scale, overflow = record.scalars["scale"], jnp.any(bad_rows)
-    good_steps = jnp.where(overflow, 0, bump(record.notes["good_steps"]))
+    good_steps = jnp.where(overflow, 0, increment(record.notes["good_steps"]))
     due = good_steps >= interval
     grown = jnp.where(due & (scale < 2.0**127), 2 * scale, scale)
     return revise(
-        _finite.track(record, bad_rows, overflow & (scale <= floor)),
+        track(record, bad_rows, overflow & (scale <= floor)),
         scale=jnp.where(overflow, jnp.maximum(scale / 2, floor), grown),
         overflow=overflow,
-        overflow_steps=bump(record.scalars["overflow_steps"], overflow),
+        overflow_steps=increment(record.scalars["overflow_steps"], overflow),
         good_steps=jnp.where(due, 0, good_steps),
         min_scale=floor,
     )

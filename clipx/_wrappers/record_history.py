@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from clipx._base import validate as _validate
+from clipx._base import validate
 from clipx._base.types import Array, Optimizer, PyTree, Transformation
 from clipx._core.scope import Scope
-from clipx._record import Recorder, State, bump, revise
-from clipx._record import find as _find
-from clipx._record.find import Found
+from clipx._record import Recorder, State, increment, revise
+from clipx._record.find import RecordView, find_records
 
 _NO_LEAVES = Scope().of_params(())
 
@@ -30,8 +29,8 @@ def record_history(inner: Optimizer, steps: int) -> Transformation:
     >>> clipx.history(state)
     {'step': array([1, 2]), 'grad/norm': array([2., 3.], dtype=float32)}
     """
-    wrapped = _validate.optimizer("inner", inner)
-    steps = _validate.size("steps", steps, 1)
+    wrapped = validate.optimizer("inner", inner)
+    steps = validate.size("steps", steps, 1)
     recorder = Recorder("record_history", "history")
 
     def init(params: PyTree) -> State:
@@ -52,7 +51,7 @@ def record_history(inner: Optimizer, steps: int) -> Transformation:
         position, rows = record.notes["position"], statistics["rows"]
         record = revise(
             record,
-            step=bump(record.notes["step"]),
+            step=increment(record.notes["step"]),
             filled=jnp.minimum(record.notes["filled"] + 1, len(rows)),
             position=(position + 1) % len(rows),
         )
@@ -62,7 +61,7 @@ def record_history(inner: Optimizer, steps: int) -> Transformation:
     return Transformation(init, update)
 
 
-def columns(roots: list[Found]) -> Iterator[tuple[dict[str, Any], str]]:
+def columns(roots: list[RecordView]) -> Iterator[tuple[dict[str, Any], str]]:
     """Each metric as `(fields, key)`, in the order in which a row of the history holds them."""
     # By place, which unlike the order of a named tuple's fields survives an untyped restore.
     for found in sorted(roots, key=lambda found: found.place):
@@ -72,7 +71,7 @@ def columns(roots: list[Found]) -> Iterator[tuple[dict[str, Any], str]]:
 
 
 def _values(state: PyTree) -> list[Array]:
-    return [fields[key] for fields, key in columns(_find.find(state))]
+    return [fields[key] for fields, key in columns(find_records(state))]
 
 
 @jax.jit

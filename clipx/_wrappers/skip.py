@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from clipx._base import validate as _validate
+from clipx._base import validate
 from clipx._base.types import Array, Optimizer, PyTree, Transformation
 from clipx._core.gate import gate
 from clipx._core.measure import measure, offering
 from clipx._core.scope import Leaves, Scope
-from clipx._record import Record, Recorder, State, bump, revise
+from clipx._record import Record, Recorder, State, increment, revise
 
 # Marks in `streak_rows` and `longest_rows`: when in a run of bad steps a row first went bad.
 LATER, FIRST = 1, 2
@@ -65,7 +65,7 @@ def skip_nonfinite(
     >>> print(updates, optax.tree.get(state, "count"))
     [0. 0.] 0
     """
-    wrapped = _validate.optimizer("inner", inner)
+    wrapped = validate.optimizer("inner", inner)
     recorder, scope = Recorder("skip_nonfinite", name), Scope(mask, stacked, specs)
 
     def init(params: PyTree) -> State:
@@ -119,7 +119,7 @@ def track(record: Record, bad_rows: Array, bad: Array) -> Record:
     old = record.scalars | record.notes
     bad_rows &= bad
     first = bad & (old["streak"] == 0)
-    streak = jnp.where(bad, bump(old["streak"]), 0)
+    streak = jnp.where(bad, increment(old["streak"]), 0)
     start = jnp.where(first, old["step"], old["streak_start"])
     marks = bad_rows.astype(jnp.uint8)
     rows = jnp.where(first, FIRST * marks, jnp.maximum(old["streak_rows"], LATER * marks))
@@ -128,10 +128,10 @@ def track(record: Record, bad_rows: Array, bad: Array) -> Record:
         record,
         {"bad": bad_rows},
         ok=~bad,
-        step=bump(old["step"]),
-        steps=bump(old["steps"]),
-        bad_steps=bump(old["bad_steps"], bad),
-        bad_counts=bump(old["bad_counts"], bad_rows),
+        step=increment(old["step"]),
+        steps=increment(old["steps"]),
+        bad_steps=increment(old["bad_steps"], bad),
+        bad_counts=increment(old["bad_counts"], bad_rows),
         streak=streak,
         streak_start=start,
         streak_rows=rows,

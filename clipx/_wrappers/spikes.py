@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from clipx._base import validate as _validate
+from clipx._base import validate
 from clipx._base.types import Array, Optimizer, PyTree, Transformation
 from clipx._base.validate import static
 from clipx._clips.by_threshold import observed
@@ -13,8 +13,8 @@ from clipx._core.gate import gate
 from clipx._core.measure import measure, offering
 from clipx._core.norms import Norms
 from clipx._core.scope import Scope
-from clipx._record import Record, Recorder, State, bump, revise
-from clipx._wrappers import skip as _finite
+from clipx._record import Record, Recorder, State, increment, revise
+from clipx._wrappers.skip import new_record, track
 
 # The least deviation, relative to the mean, so that rounding noise on a flat stream is no spike.
 _DEVIATION_FLOOR = 1e-3
@@ -44,15 +44,15 @@ def skip_spikes(
     >>> print(update, clipx.metrics(state)["spike/threshold"])
     0.0 2.75
     """
-    wrapped = _validate.optimizer("inner", inner)
-    window = _validate.size("window", window, 2)
-    _validate.finite_positive("sigma", sigma)
+    wrapped = validate.optimizer("inner", inner)
+    window = validate.size("window", window, 2)
+    validate.finite_positive("sigma", sigma)
     recorder, scope = Recorder("skip_spikes", name), Scope(mask, stacked, specs)
 
     def init(params: PyTree) -> State:
         scalars = {"skipped": False, "skipped_steps": 0, "norm": 0.0}
         scalars |= {"threshold": jnp.inf, "loss_threshold": jnp.inf}
-        record = _finite.new_record(recorder, scope, scope.of_params(params), scalars)
+        record = new_record(recorder, scope, scope.of_params(params), scalars)
         statistics = {
             "values": jnp.zeros((2, window), jnp.float32),  # Norms, then losses.
             "stored": jnp.zeros((2, window), bool),
@@ -92,7 +92,7 @@ def _judge(
     spike = finite & jnp.any(given & (now > thresholds))
     ok = finite & ~spike
 
-    skips = jnp.where(ok, 0, bump(old["skips"], spike))
+    skips = jnp.where(ok, 0, increment(old["skips"], spike))
     shifted = skips >= max(3, window // 4)
     slot = ok & (jnp.arange(window, dtype=jnp.int32) == old["position"])[None]
     statistics = {
@@ -102,9 +102,9 @@ def _judge(
         "skips": jnp.where(shifted, 0, skips),
     }
     record = revise(
-        _finite.track(record, ~norms.finite, ~finite),
+        track(record, ~norms.finite, ~finite),
         skipped=~ok,
-        skipped_steps=bump(record.scalars["skipped_steps"], ~ok),
+        skipped_steps=increment(record.scalars["skipped_steps"], ~ok),
         norm=joint.value,
         threshold=thresholds[0],
         loss_threshold=thresholds[1],
