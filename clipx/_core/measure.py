@@ -10,19 +10,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from clipx._base import dtypes, mesh, platform
 from clipx._base.types import Array
 from clipx._core.norms import (
     PLAIN_ORDERS,
     Norms,
-    from_sums,
+    from_power_sums,
     norms_along,
-    opaque_shrink,
     power_sum,
-    shrink_factor,
-    too_large,
     zero_norms,
 )
 from clipx._core.scope import Layout, Leaves, starts
@@ -79,31 +75,15 @@ def row_norms(values: list[Array], layouts: tuple[Layout, ...], ord: float) -> N
         ]
         return jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts).across(axes, copies)
 
-    def with_rescue(xs: list[Array]) -> Norms:
-        # Without the barrier, XLA shares casts and squares with the optimizer, and stores them.
-        xs = lax.optimization_barrier(xs)
+    def sums(xs: list[Array], factors: Array | None) -> Array:
+        return mesh.psum(_power_sums(xs, layouts, factors, ord, dtype) / copies, axes)
 
-        def sums(factors: Array | None) -> Array:
-            return mesh.psum(_power_sums(xs, layouts, factors, ord, dtype) / copies, axes)
-
-        plain = sums(None)
-        large = too_large(plain)
-
-        def again() -> Array:
-            # One factor per row: a factor shared by leaves of a shape is stored at their size.
-            return sums(jnp.where(large, shrink_factor(dtype), jnp.ones_like(plain)))
-
-        return from_sums(plain, lax.cond(jnp.any(large), again, lambda: plain), ord)
-
-    def branch_free(xs: list[Array]) -> Norms:
-        # A GPU copies a conditional's predicate to the host, so both sums ride in one pass.
-        shrink = opaque_shrink(dtype)
+    def both_sums(xs: list[Array], shrink: Array) -> tuple[Array, ...]:
         pairs = [_both_sums(x, shrink, layout, ord) for x, layout in zip(xs, layouts, strict=True)]
         both = jnp.concatenate(pairs) / np.reshape(copies, (-1, 1)).astype(dtype)
-        plain, shrunk = jnp.unstack(mesh.psum(both, axes), axis=1)
-        return from_sums(plain, shrunk, ord)
+        return jnp.unstack(mesh.psum(both, axes), axis=1)
 
-    return platform.choose(values, cpu=with_rescue, other=branch_free)
+    return from_power_sums(values, sums, both_sums, ord, dtype)
 
 
 def _row_axes(x: Array, layout: Layout) -> tuple[int, ...]:

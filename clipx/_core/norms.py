@@ -8,7 +8,7 @@ say so: on CPU, `max` and `pmax` drop NaN.)
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -99,25 +99,25 @@ def zero_norms(shape: tuple[int, ...], ord: float, dtype: Any = jnp.float32) -> 
     return Norms(jnp.zeros(shape, dtype), jnp.ones(shape, dtype), ord)
 
 
-def shrink_factor(dtype: Any) -> float:
+def _shrink_factor(dtype: Any) -> float:
     """The power of two under which 2**40 squares of the largest float still have a finite sum."""
     return 2.0 ** -(jnp.finfo(dtype).maxexp // 2 + 20)
 
 
-def too_large(total: Array) -> Array:
+def _too_large(total: Array) -> Array:
     """Whether a plain sum overflowed, or could once it is added to those of other leaves."""
     return ~(total <= 2.0 ** (jnp.finfo(total.dtype).maxexp - 24))
 
 
-def opaque_shrink(dtype: Any) -> Array:
+def _opaque_shrink(dtype: Any) -> Array:
     # Left as a constant, XLA may square it first, which gives zero.
-    return lax.optimization_barrier(jnp.asarray(shrink_factor(dtype), dtype))
+    return lax.optimization_barrier(jnp.asarray(_shrink_factor(dtype), dtype))
 
 
-def from_sums(plain: Array, shrunk: Array, ord: float) -> Norms:
+def _choose_sum(plain: Array, shrunk: Array, ord: float) -> Norms:
     """Norms from the power sums of `x` and of `x * shrink`."""
-    large = too_large(plain)
-    scale = jnp.where(large, 1 / shrink_factor(plain.dtype), jnp.ones_like(plain))
+    large = _too_large(plain)
+    scale = jnp.where(large, 1 / _shrink_factor(plain.dtype), jnp.ones_like(plain))
     return Norms(jnp.where(large, shrunk, plain), scale, ord)
 
 
@@ -141,25 +141,56 @@ def norms_along(x: Array, ord: float, axis: tuple[int, ...], dtype: Any) -> Norm
     scale = jnp.where(jnp.isfinite(largest), jnp.maximum(largest, _SMALLEST_SCALE), 1)
     total = jnp.sum(_power(size / lax.stop_gradient(scale), ord), axis)
     scale = jnp.squeeze(scale, axis)
-    if ord == math.inf:  # The scale is the norm. The total only marks zero, NaN and Inf.
+    if ord == math.inf:  # Here `scale` holds the norm, and `total` only marks zero, NaN and Inf.
         return Norms(lax.stop_gradient(total), scale, ord)
     return Norms(total, lax.stop_gradient(scale), ord)
 
 
+def from_power_sums(
+    values: Any,
+    sums: Callable[[Any, Array | None], Array],
+    both_sums: Callable[[Any, Array], tuple[Array, ...]],
+    ord: float,
+    dtype: Any,
+) -> Norms:
+    """Norms of a plain order, whether or not their sums overflow.
+
+    `sums(values, factors)` gives the power sums after multiplying by one factor for each sum, or
+    by none. `both_sums(values, factor)` gives them without and with one factor, in a single pass.
+    """
+
+    def again_if_needed(values: Any) -> Norms:
+        # Without the barrier, XLA on CPU shares casts and squares with the optimizer and stores
+        # them (seen on jax 0.10 to 0.12). `test_no_copy_of_the_gradient_is_stored` shows that.
+        values = lax.optimization_barrier(values)
+        plain = sums(values, None)
+        large = _too_large(plain)
+
+        def again() -> Array:
+            # XLA would store a factor that several leaves share, broadcast to their size.
+            return sums(values, jnp.where(large, _shrink_factor(dtype), jnp.ones_like(plain)))
+
+        return _choose_sum(plain, lax.cond(jnp.any(large), again, lambda: plain), ord)
+
+    def both_at_once(values: Any) -> Norms:
+        # A conditional can make a GPU wait for the host, and the second sum reads no more memory.
+        plain, shrunk = both_sums(values, _opaque_shrink(dtype))
+        return _choose_sum(plain, shrunk, ord)
+
+    return platform.choose(values, cpu=again_if_needed, other=both_at_once)
+
+
 def _plain_along(x: Array, ord: float, axis: tuple[int, ...], dtype: Any) -> Norms:
-    def shrunk(x: Array) -> Array:
-        return power_sum(x, opaque_shrink(dtype), ord, axis, dtype)
+    def sums(x: Array, factors: Array | None) -> Array:
+        spread = None if factors is None else jnp.expand_dims(factors, axis)
+        return power_sum(x, spread, ord, axis, dtype)
 
-    def with_rescue(x: Array) -> Norms:
-        x = lax.optimization_barrier(x)
-        plain = power_sum(x, None, ord, axis, dtype)
-        again = lax.cond(jnp.any(too_large(plain)), shrunk, lambda _: plain, x)
-        return from_sums(plain, again, ord)
+    def both_sums(x: Array, factor: Array) -> tuple[Array, Array]:
+        return sums(x, None), power_sum(x, factor, ord, axis, dtype)
 
-    def branch_free(x: Array) -> Norms:
-        return from_sums(power_sum(x, None, ord, axis, dtype), shrunk(x), ord)
-
-    return platform.choose(x, cpu=with_rescue, other=branch_free) if axis else branch_free(x)
+    if not axis:
+        return _choose_sum(*both_sums(x, _opaque_shrink(dtype)), ord)
+    return from_power_sums(x, sums, both_sums, ord, dtype)
 
 
 def _power(x: Array, ord: float) -> Array:
