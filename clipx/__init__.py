@@ -10,12 +10,11 @@ from clipx._clips.by_norm import (
     clip_by_group_norm,
     clip_by_leaf_norm,
 )
-from clipx._clips.by_threshold import clip_by_threshold
+from clipx._clips.by_threshold import Threshold, clip_by_threshold
 from clipx._clips.by_unit import adaptive_grad_clip
 from clipx._clips.by_value import clamp, clip_by_value
 from clipx._clips.functions import all_finite, clip_grad_norm, global_norm, leaf_norms
 from clipx._clips.per_example import clip_per_example
-from clipx._clips.threshold import Threshold
 from clipx._clips.zclip import zclip
 from clipx._readers.errors import NonFiniteGradientError, raise_if_nonfinite
 from clipx._readers.history import history

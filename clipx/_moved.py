@@ -2,7 +2,7 @@
 
 import sys
 
-from clipx._clips import threshold
+from clipx._clips import by_threshold
 from clipx._readers import errors, reporter, summary
 
 sys.modules.update(
@@ -10,6 +10,6 @@ sys.modules.update(
         "clipx._raise": errors,
         "clipx._reporter": reporter,
         "clipx._summary": summary,
-        "clipx._threshold": threshold,
+        "clipx._threshold": by_threshold,
     }
 )

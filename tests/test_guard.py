@@ -9,7 +9,7 @@ from catalog import parameters, stream
 from support import INF, NAN, array, assert_close, assert_same_bits, once, random_like, run, scan
 
 import clipx
-from clipx._core import gate as _gate
+from clipx._core import replay
 
 pytestmark = pytest.mark.usefixtures("both_paths")
 
@@ -47,7 +47,7 @@ def test_a_run_with_a_bad_step_equals_one_without(inner):
 def test_plain_select_takes_over_if_the_replay_fails(monkeypatch):
     params, steps = parameters(), stream("guard", parameters())
     expected = run(clipx.guard(optax.adamw(0.1)), steps, params)
-    monkeypatch.setattr(_gate, "_bind", lambda eqn, inputs: eqn.no_longer_exists)
+    monkeypatch.setattr(replay, "bind", lambda eqn, inputs: eqn.no_longer_exists)
     with pytest.warns(UserWarning, match="could not fuse"):
         assert_close(run(clipx.guard(optax.adamw(0.1)), steps, params), expected)
 

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from clipx._base import dtypes, validate
 from clipx._base.types import Array, Limit, PyTree, Transformation
 from clipx._clips import base
-from clipx._clips.base import NORM_METRICS, Outcome
-from clipx._clips.by_threshold import learn_if, observed
-from clipx._clips.threshold import limit_at
+from clipx._clips.base import NORM_METRICS, Outcome, limit_at
+from clipx._core.learning import learn_if, observed
 from clipx._core.measure import measure
 from clipx._core.norms import Norms
 from clipx._core.rescale import Factor, clip_factor, rescale_rows, usable_limit

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from clipx._base import dtypes, validate
 from clipx._base.types import Array, PyTree, Transformation
 from clipx._base.validate import static
-from clipx._clips.by_threshold import adaptive
-from clipx._clips.threshold import Threshold
+from clipx._clips.by_threshold import Threshold, adaptive
 from clipx._core.scope import Scope
 from clipx._record import Recorder
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from clipx._base.types import Array, PyTree, Transformation
+from clipx._base import dtypes
+from clipx._base.types import Array, Limit, PyTree, Transformation
 from clipx._core.measure import measure
 from clipx._core.norms import Norms, norms_along
 from clipx._core.rescale import clip_factor, rescale_rows, usable_limit
@@ -82,6 +83,14 @@ def clip_transformation(
         return leaves.replace(outcome.values), State(record, outcome.statistics)
 
     return Transformation(init, update)
+
+
+def limit_at(limit: Limit, step: Array, dtype: Any) -> Array:
+    """The value of a number or a schedule at `step`."""
+    value = dtypes.scalar(limit(step) if callable(limit) else limit, dtype)
+    if jnp.ndim(value):
+        raise ValueError(f"A schedule must return a scalar, got shape {value.shape}.")
+    return value
 
 
 NORM_METRICS = {"norm": 0.0, "clipped_norm": 0.0}

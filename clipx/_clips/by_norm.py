@@ -11,8 +11,7 @@ from clipx._base.paths import distinct
 from clipx._base.types import Limit, PyTree, Transformation
 from clipx._base.validate import static
 from clipx._clips import base
-from clipx._clips.base import NORM_METRICS, Outcome
-from clipx._clips.threshold import limit_at
+from clipx._clips.base import NORM_METRICS, Outcome, limit_at
 from clipx._core.measure import measure
 from clipx._core.norms import stack_norms, zero_norms
 from clipx._core.rescale import Factor, clip_factor, rescale_rows, usable_limit

@@ -1,21 +1,32 @@
 """Clipping at a limit that a rule learns from the norms so far."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from clipx._base import dtypes, validate
 from clipx._base.types import Array, Limit, PyTree, Transformation
 from clipx._base.validate import static
 from clipx._clips import base
-from clipx._clips.base import NORM_METRICS, Outcome
-from clipx._clips.threshold import Threshold, limit_at
+from clipx._clips.base import NORM_METRICS, Outcome, limit_at
+from clipx._core.learning import as_statistics, learn_if, observed
 from clipx._core.measure import measure
-from clipx._core.norms import Norms
 from clipx._core.rescale import usable_limit
 from clipx._core.scope import Leaves, Scope
 from clipx._record import Recorder, State
+
+
+class Threshold(NamedTuple):
+    """A rule that sets a limit from the norms that it has seen. See `clip_by_threshold`.
+
+    Attributes:
+      init: `init(zeros) -> statistics`, where `zeros` is shaped like the norms to come.
+      update: `update(norm, statistics) -> (limit, statistics)`, called once a step.
+    """
+
+    init: Callable[[Array], PyTree]
+    update: Callable[[Array, PyTree], tuple[Any, PyTree]]
 
 
 def clip_by_threshold(
@@ -57,9 +68,8 @@ def adaptive(
     cap: Limit = jnp.inf,
 ) -> Transformation:
     def start(leaves: Leaves) -> PyTree:
-        statistics = rule.init(jnp.zeros((leaves.rows,) if per_leaf else (), jnp.float32))
-        # Copies, since a state that holds one array twice cannot be donated.
-        return jax.tree.map(lambda x: jnp.array(x, dtypes.dtype_of(x)), statistics)
+        zeros = jnp.zeros((leaves.rows,) if per_leaf else (), jnp.float32)
+        return as_statistics(rule.init(zeros))
 
     def act(leaves: Leaves, state: State, _: PyTree) -> Outcome:
         norms = measure(leaves, ord) if per_leaf else measure(leaves, ord).joint()
@@ -83,23 +93,3 @@ def adaptive(
 
     scalars = NORM_METRICS if per_leaf else {**NORM_METRICS, "threshold": jnp.inf}
     return base.clip_transformation(recorder, scope, act, scalars, per_leaf=per_leaf, start=start)
-
-
-@jax.jit
-def observed(norms: Norms) -> Array:
-    """What statistics may learn from: finite float32 norms, and 0 for non-finite input."""
-    value = jnp.minimum(jax.lax.stop_gradient(norms.value), float(jnp.finfo(jnp.float32).max))
-    return jnp.where(norms.finite, value, 0).astype(jnp.float32)
-
-
-def learn_if(finite: Array, new: PyTree, old: PyTree) -> PyTree:
-    shapes = [jax.tree.map(jnp.shape, tree) for tree in (old, new)]
-    if shapes[0] != shapes[1]:
-        raise ValueError(
-            f"The statistics must keep their structure and shapes, {shapes[0]}, got {shapes[1]}."
-        )
-
-    def choose(x: Any, before: Array) -> Array:
-        return jnp.where(finite, dtypes.scalar(x, before.dtype), before)
-
-    return jax.tree.map(choose, new, old)

@@ -12,9 +12,8 @@ import numpy as np
 from clipx._base import dtypes, mesh, validate
 from clipx._base.types import Array, Limit, PyTree, Transformation
 from clipx._clips import base
-from clipx._clips.base import Outcome
+from clipx._clips.base import Outcome, limit_at
 from clipx._clips.by_value import by_fraction, count_true
-from clipx._clips.threshold import limit_at
 from clipx._core.norms import norms_along
 from clipx._core.rescale import clip_factor, rescale, usable_limit
 from clipx._core.scope import Layout, Leaves, Scope

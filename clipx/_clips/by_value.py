@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from clipx._base import dtypes, mesh, platform, validate
 from clipx._base.types import Array, Limit, PyTree, Transformation, is_traced
 from clipx._clips import base
-from clipx._clips.base import Outcome
-from clipx._clips.threshold import limit_at
+from clipx._clips.base import Outcome, limit_at
 from clipx._core.norms import norms_along
 from clipx._core.rescale import clip_factor, rescale, usable_limit
 from clipx._core.scope import Leaves, Scope

@@ -10,8 +10,8 @@ import numpy as np
 from clipx._base import dtypes, mesh, validate
 from clipx._base.types import Array, Limit, PyTree, Transformation
 from clipx._clips import base
+from clipx._clips.base import limit_at
 from clipx._clips.by_value import count_true
-from clipx._clips.threshold import limit_at
 from clipx._core.norms import norms_along, stack_norms, zero_norms
 from clipx._core.rescale import Factor, clip_factor, rescale
 from clipx._core.scope import Leaves, Scope

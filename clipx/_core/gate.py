@@ -1,4 +1,4 @@
-"""The second action: running an inner optimizer as if a refused step had never happened.
+"""Running an inner optimizer as if a refused step had never happened.
 
 Selecting between the new and the old state after the update makes XLA on CPU keep both copies of
 every moment. So the update is traced, then replayed with each new state leaf selected where it is
@@ -7,14 +7,13 @@ accepted step computes the same values either way, and all that a refused one co
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.extend import core, source_info_util
 
 from clipx._base import dtypes
 from clipx._base.types import Array, PyTree, Transformation, is_traced
@@ -93,8 +92,10 @@ def select_early(ok: Array, step: Step, state: PyTree) -> tuple[PyTree, PyTree]:
 
     traced, (_, shapes) = jax.make_jaxpr(changes, return_shape=True)()
     try:
-        outputs = _replay(traced, ok, [old[i] for i in changed])
-    except (AttributeError, TypeError) as error:
+        from clipx._core.replay import replay_selecting
+
+        outputs = replay_selecting(traced, ok, [old[i] for i in changed])
+    except (AttributeError, ImportError, TypeError) as error:
         warnings.warn(
             f"clipx could not fuse the skip into this optimizer on jax {jax.__version__} "
             f"({error!r}). Results are the same, but steps may be slower.",
@@ -128,38 +129,3 @@ def _select(ok: Array, new: list[Array], old: list[Array]) -> list[Array]:
 def _zero_unless(ok: Array, values: list[Array]) -> list[Array]:
     # Never `ok * x`: 0 * NaN is NaN.
     return [jnp.where(ok, x, np.zeros((), x.dtype)) for x in values]
-
-
-def _replay(traced: Any, ok: Array, old: Sequence[Any]) -> list[Any]:
-    """Evaluates `traced`, whose first outputs are selected against `old`."""
-    jaxpr = traced.jaxpr
-    values = dict(zip(jaxpr.constvars, traced.consts, strict=True))
-    slots = {v: i for i, v in enumerate(jaxpr.outvars[: len(old)]) if isinstance(v, core.Var)}
-    selected = {}
-
-    def read(var: Any) -> Any:
-        return var.val if isinstance(var, core.Literal) else values[var]
-
-    for eqn in jaxpr.eqns:
-        for var, x in zip(eqn.outvars, _bind(eqn, [read(v) for v in eqn.invars]), strict=True):
-            values[var] = x
-            if (slot := slots.get(var)) is not None:
-                selected[slot] = jnp.where(ok, x, old[slot])
-                # Later equations were traced for this type, sharding and manual axes included.
-                if jax.typeof(selected[slot]) == jax.typeof(x):
-                    values[var] = selected[slot]
-
-    outputs = [read(var) for var in jaxpr.outvars]
-    for slot, before in enumerate(old):
-        outputs[slot] = selected[slot] if slot in selected else jnp.where(ok, outputs[slot], before)
-    return outputs
-
-
-def _bind(eqn: Any, inputs: list[Any]) -> list[Any]:
-    params = eqn.primitive.get_bind_params(eqn.params)
-    functions, params = params if isinstance(params, tuple) else ((), params)
-    source = eqn.source_info
-    names = source_info_util.current_name_stack() + source.name_stack
-    with source_info_util.user_context(source.traceback, name_stack=names), eqn.ctx.manager:
-        result = eqn.primitive.bind(*functions, *inputs, **params)
-    return result if eqn.primitive.multiple_results else [result]

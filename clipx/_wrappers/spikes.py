@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from clipx._base import validate
 from clipx._base.types import Array, Optimizer, PyTree, Transformation
 from clipx._base.validate import static
-from clipx._clips.by_threshold import observed
 from clipx._core.gate import gate
+from clipx._core.learning import observed
 from clipx._core.measure import measure, offering
 from clipx._core.norms import Norms
 from clipx._core.scope import Scope
