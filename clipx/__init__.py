@@ -23,11 +23,12 @@ from clipx._readers.migrate import unwrap_state, wrap_state
 from clipx._readers.reporter import Reporter
 from clipx._readers.summary import Summary, summary
 from clipx._wrappers.accumulate import accumulate, reset_accumulation
+from clipx._wrappers.by_rule import SkipRule, skip_if
 from clipx._wrappers.guard import guard
 from clipx._wrappers.loss_scale import dynamic_loss_scale, scale_loss
-from clipx._wrappers.observers import report_norms
+from clipx._wrappers.nonfinite import skip_nonfinite
+from clipx._wrappers.observers import check_finite, report_norms
 from clipx._wrappers.record_history import record_history
-from clipx._wrappers.skip import check_finite, skip_nonfinite
 from clipx._wrappers.spikes import skip_spikes
 
 __version__ = "0.1.0"
@@ -35,6 +36,7 @@ __version__ = "0.1.0"
 __all__ = [
     "NonFiniteGradientError",
     "Reporter",
+    "SkipRule",
     "Summary",
     "Threshold",
     "accumulate",
@@ -65,6 +67,7 @@ __all__ = [
     "reset_accumulation",
     "reset_metrics",
     "scale_loss",
+    "skip_if",
     "skip_nonfinite",
     "skip_spikes",
     "summary",

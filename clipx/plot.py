@@ -11,6 +11,7 @@ from clipx._base import validate
 from clipx._base.types import PyTree
 from clipx._readers.history import Timeline, fetch_timeline
 from clipx._readers.rows import Namer, quoted
+from clipx._record.fields import Fields
 from clipx._record.find import RecordView
 
 if TYPE_CHECKING:
@@ -30,13 +31,14 @@ def norms(state: PyTree, *, ax: Axes | None = None) -> Axes:
     """
     timeline = fetch_timeline(state, "plot.norms")
     found, measured = _source(timeline, per_leaf=False)
-    ax, steps, values = _axes(ax), timeline.steps, found.scalars["norm"].astype(np.float64)
+    ax, steps, values = _axes(ax), timeline.steps, found.norm.astype(np.float64)
     shown = measured & _loggable(values)
     line = np.where(shown, values, np.nan)
     ax.plot(steps[measured], line[measured], ".-", color=_NORM, lw=1, ms=2, label="norm")
     clipped = np.zeros(len(steps), bool)
     for record, reached in timeline.records():
-        clipped |= reached & record.scalars.get("clipped", False)
+        if record.has(Fields.clipped):
+            clipped |= reached & record.clipped
         if (limit := _global_threshold(record, reached)) is not None:
             style = ":" if record.skips else "--"
             label = f"{_label(record.name)} threshold"
@@ -78,7 +80,7 @@ def heatmap(
     if not groups:
         raise ValueError("The recorded tree has no leaves to plot.")
     names, steps = sorted(groups, key=_natural), timeline.steps[measured]
-    squares = found.per_leaf["norm"][measured].astype(np.float64) ** 2
+    squares = found.row_norms[measured].astype(np.float64) ** 2
     grid = np.sqrt([squares[:, groups[name]].sum(1) for name in names])
     firsts = np.arange(0, len(steps), -(-len(steps) // _MOST_COLUMNS))
     grid = np.maximum.reduceat(grid, firsts, axis=1)
@@ -108,7 +110,7 @@ def distribution(state: PyTree, *, bins: int = 50, ax: Axes | None = None) -> Ax
     timeline = fetch_timeline(state, "plot.distribution")
     found, measured = _source(timeline, per_leaf=False)
     bins = validate.size("bins", bins, 1)
-    ax, values = _axes(ax), found.scalars["norm"][measured].astype(np.float64)
+    ax, values = _axes(ax), found.norm[measured].astype(np.float64)
     usable = values[_loggable(values)]
     low, high = (usable.min(), usable.max()) if usable.size else (1, 1)
     label = f"{usable.size:,} steps"
@@ -151,9 +153,9 @@ def _source(timeline: Timeline, *, per_leaf: bool) -> tuple[RecordView, np.ndarr
 
 def _global_threshold(record: RecordView, reached: np.ndarray) -> np.ndarray | None:
     """A record's limit on the global norm where it was reached, with NaN where there was none."""
-    if "threshold" not in record.scalars or "norm" in record.per_leaf:
+    if not record.has(Fields.threshold) or record.has(Fields.row_norms):
         return None
-    limit = record.scalars["threshold"][reached].astype(np.float64)
+    limit = record.threshold[reached].astype(np.float64)
     return np.where(_loggable(limit), limit, np.nan) if _loggable(limit).any() else None
 
 

@@ -14,6 +14,9 @@ ADAMW = optax.adamw(optax.linear_schedule(0.1, 0.01, 10))
 RUNNING_MEAN = clipx.Threshold(
     init=lambda zeros: zeros + 1, update=lambda norm, mean: (mean, 0.9 * mean + 0.1 * norm)
 )
+UNDER_TEN = clipx.SkipRule(
+    init=lambda zero: zero, update=lambda norm, loss, top: (norm > 10, jnp.maximum(norm, top))
+)
 
 
 def by_rank(tree):
@@ -39,6 +42,7 @@ CATALOG = {
     "guard": ((ADAM,), {}),
     "record_history": ((4,), {}),
     "report_norms": ((), {"relative": True}),
+    "skip_if": ((ADAM, UNDER_TEN), {}),
     "skip_nonfinite": ((ADAM,), {}),
     "skip_spikes": ((ADAM,), {"window": 4}),
     "zclip": ((), {"warmup": 2}),

@@ -86,3 +86,10 @@ def _is_manual(axis: Any) -> bool:
     except NameError:
         return False
     return True
+
+
+def local_copy(x: Any) -> Any:
+    """This process's copy of a replicated array, which it can use without the other processes."""
+    if is_traced(x) or not isinstance(x, jax.Array) or x.is_fully_addressable:
+        return x
+    return x.addressable_data(0) if x.is_fully_replicated else x

@@ -14,7 +14,8 @@ from clipx._core.measure import measure
 from clipx._core.norms import Norms
 from clipx._core.rescale import Factor, clip_factor, rescale_rows, usable_limit
 from clipx._core.scope import Leaves, Scope
-from clipx._record import Recorder, State, increment
+from clipx._record import State
+from clipx._record.write import Recorder, increment
 
 # A warm-up step clipped by more than this would set the other leaves' means near zero for good.
 _HARDEST_CLIP = 1e6
@@ -53,7 +54,7 @@ def adagc(
 
     def act(leaves: Leaves, state: State, _: PyTree) -> Outcome:
         norms = measure(leaves)
-        most = limit_at(max_norm, state.record.notes["step"], norms.total.dtype)
+        most = limit_at(max_norm, state.record.now.step, norms.total.dtype)
         factor, outcome = _step(norms, state.statistics, ratio, decay, warmup, most)
         values = rescale_rows(leaves.values, leaves.layouts, factor)
         return outcome._replace(values=values)

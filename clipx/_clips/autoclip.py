@@ -10,7 +10,7 @@ from clipx._base.types import Array, PyTree, Transformation
 from clipx._base.validate import static
 from clipx._clips.by_threshold import Threshold, adaptive
 from clipx._core.scope import Scope
-from clipx._record import Recorder
+from clipx._record.write import Recorder
 
 
 def autoclip(

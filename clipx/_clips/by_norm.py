@@ -16,7 +16,8 @@ from clipx._core.measure import measure
 from clipx._core.norms import stack_norms, zero_norms
 from clipx._core.rescale import Factor, clip_factor, rescale_rows, usable_limit
 from clipx._core.scope import Leaves, Scope
-from clipx._record import Recorder, State, escape
+from clipx._record import State
+from clipx._record.write import Recorder, escape
 
 _METRICS = {**NORM_METRICS, "threshold": jnp.inf}
 
@@ -51,7 +52,7 @@ def clip_by_global_norm(
 
     def act(leaves: Leaves, state: State, _: PyTree) -> Outcome:
         norm = measure(leaves, ord).joint()
-        limit = limit_at(max_norm, state.record.notes["step"], norm.total.dtype)
+        limit = limit_at(max_norm, state.record.now.step, norm.total.dtype)
         return base.clip_whole(leaves, norm, limit)
 
     recorder = Recorder("clip_by_global_norm", name)
@@ -112,7 +113,7 @@ def _by_row(
     def act(leaves: Leaves, state: State, _: PyTree) -> Outcome:
         norms = measure(leaves, ord)
         dtype = norms.total.dtype
-        limit = limit_at(largest, state.record.notes["step"], dtype)
+        limit = limit_at(largest, state.record.now.step, dtype)
         unit = np.sqrt(leaves.sizes).astype(dtype) if rms else 1
         outcome = base.clip_rows(leaves, norms, limit, unit)
         return outcome._replace(scalars={**outcome.scalars, "threshold": usable_limit(limit)})
@@ -177,7 +178,7 @@ def clip_by_group_norm(
         norms = stack_norms(
             [rows.take(m).joint() if len(m) else zero_norms((), ord, dtype) for m in members]
         )
-        limit = jnp.stack([limit_at(x, state.record.notes["step"], dtype) for x in limits])
+        limit = jnp.stack([limit_at(x, state.record.now.step, dtype) for x in limits])
         factor, over = clip_factor(norms, limit)
         factor = Factor(*(part[group] for part in factor))
         scalars = base.before_and_after(norms, over, usable_limit(limit))

@@ -14,7 +14,8 @@ from clipx._core.learning import as_statistics, learn_if, observed
 from clipx._core.measure import measure
 from clipx._core.rescale import usable_limit
 from clipx._core.scope import Leaves, Scope
-from clipx._record import Recorder, State
+from clipx._record import State
+from clipx._record.write import Recorder
 
 
 class Threshold(NamedTuple):
@@ -82,7 +83,7 @@ def adaptive(
             )
         statistics = learn_if(jnp.all(norms.finite), statistics, state.statistics)
         limit = dtypes.scalar(limit, dtype)
-        most = limit_at(cap, state.record.notes["step"], dtype)
+        most = limit_at(cap, state.record.now.step, dtype)
         # The rule saw a float32 norm. If it accepts that, the exact one passes too.
         applied = jnp.minimum(jnp.where(limit >= norm.astype(dtype), jnp.inf, limit), most)
         if per_leaf:

@@ -17,7 +17,8 @@ from clipx._clips.by_value import by_fraction, count_true
 from clipx._core.norms import norms_along
 from clipx._core.rescale import clip_factor, rescale, usable_limit
 from clipx._core.scope import Layout, Leaves, Scope
-from clipx._record import Recorder, State
+from clipx._record import State
+from clipx._record.write import Recorder
 
 Axis: TypeAlias = int | Sequence[int] | None
 AxisRule: TypeAlias = Axis | Callable[[str, tuple[int, ...]], Axis]
@@ -55,7 +56,7 @@ def adaptive_grad_clip(
     def act(leaves: Leaves, state: State, params: PyTree) -> Outcome:
         weights = leaves.matching(params, "adaptive_grad_clip")
         dtype = dtypes.sum_dtype(leaves.values + weights)
-        ratio = usable_limit(limit_at(clipping, state.record.notes["step"], dtype))
+        ratio = usable_limit(limit_at(clipping, state.record.now.step, dtype))
         floor = dtypes.scalar(eps, dtype)
         values, tallies, units = [], [], 0
         for leaf, x, w, layout in zip(

@@ -13,7 +13,8 @@ from clipx._clips.base import Outcome, limit_at
 from clipx._core.norms import norms_along
 from clipx._core.rescale import clip_factor, rescale, usable_limit
 from clipx._core.scope import Leaves, Scope
-from clipx._record import Recorder, State
+from clipx._record import State
+from clipx._record.write import Recorder
 
 
 def clip_by_value(
@@ -88,7 +89,7 @@ def _bounded(
     recorder: Recorder, scope: Scope, bounds: Callable[[Leaves, Array], tuple[Array, Array]]
 ) -> Transformation:
     def act(leaves: Leaves, state: State, _: PyTree) -> Outcome:
-        lower, upper = bounds(leaves, state.record.notes["step"])
+        lower, upper = bounds(leaves, state.record.now.step)
         values, tallies = [], []
         for x, layout in zip(leaves.values, leaves.layouts, strict=True):
             value, changed = _bound(x, lower, upper)

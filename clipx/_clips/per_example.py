@@ -15,7 +15,8 @@ from clipx._clips.by_value import count_true
 from clipx._core.norms import norms_along, stack_norms, zero_norms
 from clipx._core.rescale import Factor, clip_factor, rescale
 from clipx._core.scope import Leaves, Scope
-from clipx._record import Recorder, State, revise
+from clipx._record import State
+from clipx._record.write import Recorder, revise
 
 
 def clip_per_example(
@@ -58,7 +59,7 @@ def clip_per_example(
             for x, layout in zip(leaves.values, leaves.layouts, strict=True)
         ]
         norms = stack_norms(parts).joint() if parts else zero_norms((size,), 2)
-        factor, over = clip_factor(norms, limit_at(max_norm, record.notes["step"], dtype))
+        factor, over = clip_factor(norms, limit_at(max_norm, record.now.step, dtype))
         kept, clipped, dropped = (
             count_true(x, batch_axes) for x in (norms.finite, over, ~norms.finite)
         )
@@ -69,7 +70,7 @@ def clip_per_example(
             return _mean(x, None, norms.finite, kept, batch_axes)
 
         means = [_mean(x, factor, norms.finite, kept, batch_axes) for x in leaves.values]
-        dropped, before = dropped.astype(jnp.int32), record.scalars["dropped_examples"]
+        dropped, before = dropped.astype(jnp.int32), record.now.dropped_examples
         record = revise(
             base.count_step(record, clipped > 0, kept > 0),
             clipped_fraction=clipped / jnp.maximum(kept, 1),

@@ -9,7 +9,7 @@ from clipx._base import validate
 from clipx._base.types import Array, Limit, PyTree, Transformation
 from clipx._clips.by_threshold import Threshold, adaptive
 from clipx._core.scope import Scope
-from clipx._record import Recorder, increment
+from clipx._record.write import Recorder, increment
 
 # Statistics from warm-up norms this far apart would let spikes through for thousands of steps.
 _WIDEST_WARMUP = 1e6

@@ -5,16 +5,13 @@ import itertools
 
 import numpy as np
 
+from clipx._readers.advice import at_floor, floor_advice, marks_every_leaf, nonfinite_advice
 from clipx._readers.history import ADD_HISTORY, Timeline, timeline_of
 from clipx._readers.rows import Namer, listing, nonfinite_rows, quoted
+from clipx._record.fields import Fields
 from clipx._record.find import RecordView, walk
+from clipx._record.streaks import still_going
 
-_FIXED_LIMITS = (
-    "clip_by_global_norm",
-    "clip_by_leaf_norm",
-    "clip_by_group_norm",
-    "clip_by_block_rms",
-)
 _NEARLY_ALWAYS = 0.9
 _ENOUGH_STEPS = 10  # Fewer say nothing about a rate, or about a leaf without gradient.
 _PEAK = 10  # A norm this many times the median before it is trouble.
@@ -32,11 +29,11 @@ class Findings:
 def examine(roots: list[RecordView], namer: Namer) -> Findings:
     out, timeline = Findings(), timeline_of(roots)
     records = list(walk(roots))
-    counted = [f for f in records if "step" in f.notes and f.kind != "accumulate"]
+    counted = [f for f in records if f.meaning.counts_calls]
     if counted:
-        text = f"{int(counted[0].notes['step']):,}"
+        text = f"{int(counted[0].step):,}"
         if timeline is not None and len(timeline.steps):
-            behind = timeline.steps[-1] + 1 != counted[0].notes["step"]
+            behind = timeline.steps[-1] + 1 != counted[0].step
             own = ", counting only the steps that reached it" * bool(behind)
             text += f" (history: {timeline.steps[0]:,} to {timeline.steps[-1]:,}{own})"
         out.facts.append(("Steps", text))
@@ -44,8 +41,8 @@ def examine(roots: list[RecordView], namer: Namer) -> Findings:
     checks = [found for found in records if found.checks]
     for found in records:
         _counts(out, found)
-    worst = max(checks, key=lambda found: found.scalars["longest_streak"], default=None)
-    if worst is not None and not worst.scalars["longest_streak"]:
+    worst = max(checks, key=lambda found: found.longest_streak, default=None)
+    if worst is not None and not worst.longest_streak:
         worst = None
 
     if timeline is None:
@@ -57,7 +54,7 @@ def examine(roots: list[RecordView], namer: Namer) -> Findings:
     if worst is not None:
         _nonfinite(out, worst, namer(worst), dead, protected=any(f.skips for f in checks))
     for found in records:
-        if found.kind in _FIXED_LIMITS and not out.exploded:
+        if found.meaning.fixed_limit and not out.exploded:
             _tight_limit(out, found, timeline)
     if timeline is None:
         out.advice.append(f"Percentiles and growth need a history. {ADD_HISTORY}")
@@ -65,43 +62,25 @@ def examine(roots: list[RecordView], namer: Namer) -> Findings:
 
 
 def _counts(out: Findings, found: RecordView) -> None:
-    now = found.scalars | found.notes
-
-    def add(label: str, count: int, total: int, more: str = "") -> None:
-        text = f"{count:,} of {total:,} steps ({count / max(total, 1):.1%}){more}"
-        out.facts.append((f"{label} [{quoted(found.name)[1:-1]}]", text))
-
-    if "clipped_steps" in now:
-        dropped = now.get("dropped_examples")
-        more = f"; {dropped:,} non-finite examples dropped" if dropped else ""
-        add("Clipped", now["clipped_steps"], now["finite_steps"], more)
-    elif found.kind == "dynamic_loss_scale":
-        add("Overflowed", now["overflow_steps"], now["steps"], f"; scale {now['scale']:g}")
-        if now["scale"] <= now["min_scale"] and now["overflow_steps"]:
-            out.advice.append(
-                f"The loss scale is at its floor of {now['min_scale']:g}, and {now['bad_steps']:,} "
-                "steps overflowed there. Scaling cannot cure those: look for an overflow in the "
-                "forward pass, and compute the loss and softmax in float32."
-            )
-    elif found.kind == "skip_spikes":
-        add("Skipped", now["skipped_steps"], now["steps"], f"; {now['bad_steps']:,} non-finite")
-    elif "bad_steps" in now:
-        add("Skipped" if found.skips else "Non-finite", now["bad_steps"], now["steps"])
-    elif found.kind == "accumulate":
-        out.facts.append(("Windows", f"{now['step']:,}, and {now['micro_step']} micro-steps more"))
+    if found.meaning.tally:
+        label, text = found.meaning.tally(found)
+        named = found.meaning.counts_calls
+        out.facts.append((f"{label} [{quoted(found.name)[1:-1]}]" if named else label, text))
+    if at_floor(found) and found.overflow_steps:
+        out.advice.append(floor_advice(found))
 
 
 def _latest_norms(out: Findings, records: list[RecordView], namer: Namer) -> None:
-    if whole := [found for found in records if "norm" in found.scalars]:
-        out.facts.append(("Latest norm", f"{whole[0].scalars['norm']:.3g}"))
-    if each := [found for found in records if "norm" in found.per_leaf]:
-        _shares(out, each[0].per_leaf["norm"][None].astype(np.float64), namer(each[0]))
+    if whole := [found for found in records if found.has(Fields.norm)]:
+        out.facts.append(("Latest norm", f"{whole[0].norm:.3g}"))
+    if each := [found for found in records if found.has(Fields.row_norms)]:
+        _shares(out, each[0].row_norms[None].astype(np.float64), namer(each[0]))
 
 
 def _percentiles(out: Findings, timeline: Timeline) -> None:
     if (source := timeline.with_norms(per_leaf=False)) is None:
         return
-    norms = source[0].scalars["norm"].astype(np.float64)
+    norms = source[0].norm.astype(np.float64)
     usable = source[1] & np.isfinite(norms)
     if usable.any():
         norms, steps = norms[usable], timeline.steps[usable]
@@ -114,14 +93,14 @@ def _leaves(out: Findings, timeline: Timeline, namer: Namer, worst: RecordView |
     """Reports on single leaves, and returns those that never had a gradient."""
     if (source := timeline.with_norms(per_leaf=True)) is None or not (names := namer(source[0])):
         return []
-    norms = source[0].per_leaf["norm"].astype(np.float64)
+    norms = source[0].row_norms.astype(np.float64)
     usable = source[1] & np.isfinite(norms).all(1)
     norms, steps = norms[usable], timeline.steps[usable]
     _shares(out, norms, names)
     onset = _onset(out, timeline, worst)
     _growth(out, norms, steps, names, onset)
     if onset is not None:
-        clips = any("clipped" in found.scalars for found, _ in timeline.records())
+        clips = any(found.has(Fields.clipped) for found, _ in timeline.records())
         _explosion(out, np.linalg.norm(norms[steps < onset], axis=1), onset, clips=clips)
     dead = list(itertools.compress(names, ~norms.any(0))) if len(norms) >= _ENOUGH_STEPS else []
     if dead:
@@ -146,15 +125,15 @@ def _onset(out: Findings, timeline: Timeline, worst: RecordView | None) -> int |
     """The step of the history at which its longest run of non-finite steps begins."""
     best, length = None, 0
     for found, reached in timeline.records():
-        if "streak" in found.scalars and reached.any():
-            streak, steps = found.scalars["streak"][reached], timeline.steps[reached]
+        if found.checks and reached.any():
+            streak, steps = found.streak[reached], timeline.steps[reached]
             end = int(streak.argmax())
             if streak[end] > length:
                 length, best = streak[end], int(steps[max(end - streak[end] + 1, 0)])
     if worst is None or not len(timeline.steps):
         return best
     outside = all(found.name != worst.name for found, _ in timeline.records())
-    if outside and worst.skips and worst.scalars["streak"] > length:
+    if outside and worst.skips and worst.streak > length:
         return int(timeline.steps[-1]) + 1  # That skip has held back every step since.
     if best == timeline.steps[0] > 0:
         out.advice.append(
@@ -205,37 +184,29 @@ def _explosion(out: Findings, before: np.ndarray, onset: int, *, clips: bool) ->
 def _nonfinite(
     out: Findings, found: RecordView, names: list[str], dead: list[str], *, protected: bool
 ) -> None:
-    start, length = int(found.notes["longest_start"]), int(found.scalars["longest_streak"])
-    text = f"{length:,} from step {start}" + ", still going" * bool(found.still_going)
+    start, length = int(found.longest_start), int(found.longest_streak)
+    text = f"{length:,} from step {start}" + ", still going" * bool(still_going(found))
     out.facts.append(("Longest non-finite run", text))
     first = nonfinite_rows(found, names)
     if not first:
-        leaves, advice = "none: only the loss", "Check the loss and the batch"
-    elif len(first) > 1 and set(names) <= set(first + dead):
+        leaves = "none: only the loss"
+    elif marks_every_leaf(first, names, dead):
         leaves = "every leaf" + " that has a gradient" * (len(first) < len(names))
-        advice = (
-            "A NaN in the forward pass marks every leaf, so the records cannot say where it "
-            "began. Check the loss and the batch"
-        )
     else:
         leaves = f"{len(first):,} of {len(names):,}: {listing(first, _LEAVES_SHOWN)}"
-        advice = (
-            "Backpropagation carries a NaN to earlier layers, so start with the non-finite leaf "
-            "nearest the loss. Check the operations after it"
-        )
     out.facts.append((f"Non-finite at step {start}", leaves))
-    out.advice.append(f"{advice} at step {start}, or replay that step with `jax_debug_nans`.")
+    out.advice.append(nonfinite_advice(start, first, names, dead))
     if not protected:
         out.advice.append("No clipx wrapper skipped those steps. Use `clipx.guard`.")
 
 
 def _tight_limit(out: Findings, found: RecordView, timeline: Timeline | None) -> None:
-    rate, steps, better = found.scalars["clip_rate"], found.notes["finite_steps"], ""
+    rate, steps, better = found.clip_rate, found.finite_steps, ""
     for series, reached in timeline.records() if timeline else ():
         if series.name == found.name:
-            usable = reached & np.isfinite(series.scalars["norm"])
+            usable = reached & np.isfinite(series.norm)
             if steps := int(usable.sum()):
-                rate = series.scalars["clipped"][usable].mean()
+                rate = series.clipped[usable].mean()
                 better = _better_limit(series, usable)
     if steps >= _ENOUGH_STEPS and rate >= _NEARLY_ALWAYS:
         out.advice.append(
@@ -255,5 +226,5 @@ def _better_limit(series: RecordView, usable: np.ndarray) -> str:
         return f" to about {', '.join(limits[:_LEAVES_SHOWN])} (the 90th percentile)"
     if series.kind == "clip_by_block_rms":
         return ""  # The records hold norms, not sizes.
-    norms = series.per_leaf["norm"].max(1) if series.per_leaf else series.scalars["norm"]
+    norms = series.row_norms.max(1) if series.per_leaf else series.norm
     return f" to about {np.percentile(norms[usable], 90):.3g} (the 90th percentile)"

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 from clipx._base import validate
 from clipx._base.types import PyTree
+from clipx._readers.advice import floor_advice, nonfinite_advice
 from clipx._readers.fetch import fetch
 from clipx._readers.rows import Namer, listing, nonfinite_rows, row_ids
+from clipx._record.fields import Fields
 from clipx._record.find import RecordView, walk
-from clipx._wrappers.skip import LATER
+from clipx._record.streaks import LATER, still_going
 
 
 class NonFiniteGradientError(FloatingPointError):
@@ -69,16 +71,14 @@ def check(roots: list[RecordView], params: PyTree, tolerate: int, where: str = "
         )
     namer = Namer(params)
     named = [(found, namer(found)) for found in checks]
-    failed = [pair for pair in named if pair[0].scalars["longest_streak"] > tolerate]
+    failed = [pair for pair in named if pair[0].longest_streak > tolerate]
     if not failed:
         return
     # Damage matters most, then length.
-    found, names = min(
-        failed, key=lambda p: (_protected(p[0], checks), -p[0].scalars["longest_streak"])
-    )
-    step, length = int(found.notes["longest_start"]), int(found.scalars["longest_streak"])
+    found, names = min(failed, key=lambda p: (_protected(p[0], checks), -p[0].longest_streak))
+    step, length = int(found.longest_start), int(found.longest_streak)
     first, later = nonfinite_rows(found, names), nonfinite_rows(found, names, LATER)
-    protected, going = _protected(found, checks), found.still_going
+    protected, going = _protected(found, checks), still_going(found)
     what = "gradients" if first else "loss"
     lines = [
         f"Non-finite {what}{where} for {length} step{'s' * (length != 1)} in a row, from step "
@@ -98,7 +98,8 @@ def check(roots: list[RecordView], params: PyTree, tolerate: int, where: str = "
         else "The weights were not protected: check_finite only observes. Unless something else "
         "skipped those steps, restore a checkpoint and wrap the optimizer in `clipx.guard`."
     )
-    lines.append(f"Try: {_advice(found, everywhere=not first or len(first) == len(names))}")
+    scaled = found.has(Fields.min_scale)  # It counts only the overflows at its floor.
+    lines.append(f"Try: {floor_advice(found) if scaled else nonfinite_advice(step, first, names)}")
     raise NonFiniteGradientError("\n".join(lines), step, length, first + later, protected)
 
 
@@ -106,27 +107,10 @@ def _protected(found: RecordView, checks: list[RecordView]) -> bool:
     """Whether `found` skips, or a check that does saw the same run in the same leaves."""
 
     def run(record: RecordView) -> tuple[int, int, set[tuple[int, int]]]:
-        rows = itertools.compress(row_ids(record), record.notes["longest_rows"])
-        start, length = record.notes["longest_start"], record.scalars["longest_streak"]
+        rows = itertools.compress(row_ids(record), record.longest_rows)
+        start, length = record.longest_start, record.longest_streak
         return int(start), int(length), {row[:2] for row in rows}
 
     # A check inside a skip saw what the skip let through, or what the optimizer made of it.
     peers = [c for c in checks if c.skips and not any(f is found for f in walk(c.inside))]
     return found.skips or any(run(peer) == run(found) for peer in peers)
-
-
-def _advice(found: RecordView, *, everywhere: bool) -> str:
-    if found.kind == "dynamic_loss_scale":
-        return (
-            "the loss scale was at `min_scale`, so scaling is not the cause. Look for an overflow "
-            "in the forward pass, and compute the loss and softmax in float32."
-        )
-    if everywhere:
-        return (
-            "check the loss and the batch at that step, since a NaN in the forward pass marks "
-            "every leaf. Then try a lower learning rate, or replay it with `jax_debug_nans`."
-        )
-    return (
-        "look at or just after those leaves for an operation with an infinite derivative (sqrt, "
-        "log, a norm or a division at zero), or replay the step with `jax_debug_nans`."
-    )

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from clipx._base import mesh
 from clipx._base.types import PyTree, is_traced
-from clipx._readers.metrics import local
 from clipx._record.find import RecordView, find_records, unbox, walk
 
 
@@ -16,8 +16,8 @@ def fetch(state: PyTree, caller: str, *, history: bool = False) -> list[list[Rec
     roots = find_records(state)
     records = list(walk(roots))
     for found in records:
-        keep = history and found.kind == "record_history"
-        found.statistics = {"rows": unbox(found.statistics["rows"])} if keep else {}
+        keys = found.meaning.fetched if history else ()
+        found.statistics = {key: unbox(found.statistics[key]) for key in keys}
     parts = [(f.scalars, f.per_leaf, f.notes, f.statistics) for f in records]
     if any(is_traced(x) for x in jax.tree.leaves(parts)):
         raise TypeError(f"`{caller}` reads on the host. Call it outside `jit`, on the new state.")
@@ -46,7 +46,7 @@ def fetch_one(state: PyTree, caller: str, *, history: bool = False) -> list[Reco
 
 
 def _addressable(x: Any) -> Any:
-    x = local(x)
+    x = mesh.local_copy(x)
     if isinstance(x, jax.Array) and not x.is_fully_addressable:
         return x.addressable_data(0)  # A `pmap` over several processes: this one's replica.
     return x

@@ -1,6 +1,5 @@
 """Reading the recorded history on the host."""
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -10,8 +9,9 @@ import numpy as np
 from clipx._base.types import PyTree
 from clipx._readers.fetch import fetch_one
 from clipx._readers.rows import Namer
+from clipx._record.fields import Fields
 from clipx._record.find import RecordView, find_records, refused, walk, with_reached
-from clipx._wrappers.record_history import columns
+from clipx._record.ring import read_rows
 
 ADD_HISTORY = (
     "Pass `history=1000` to `clipx.guard`, or wrap the optimizer in `clipx.record_history`."
@@ -32,7 +32,7 @@ class Timeline:
     def with_norms(self, *, per_leaf: bool) -> tuple[RecordView, np.ndarray] | None:
         """The outermost record of the global norm, or of each leaf's."""
         for found, reached in self.records():
-            if "norm" in (found.per_leaf if per_leaf else found.scalars):
+            if found.has(Fields.row_norms if per_leaf else Fields.norm):
                 return found, reached
         return None
 
@@ -84,9 +84,9 @@ def timeline_of(roots: list[RecordView]) -> Timeline | None:
     keepers = list(_outermost_keepers(roots))
     if not keepers:
         return None
-    spans = [np.arange(k.notes["step"] - k.notes["filled"], k.notes["step"]) for k in keepers]
+    spans = [np.arange(k.step - k.filled, k.step) for k in keepers]
     steps = functools.reduce(np.intersect1d, spans).astype(np.int64)
-    return Timeline(steps, [found for keeper in keepers for found in _decode(keeper, steps)])
+    return Timeline(steps, [found for keeper in keepers for found in read_rows(keeper, steps)])
 
 
 def _outermost_keepers(roots: list[RecordView]) -> Iterator[RecordView]:
@@ -95,17 +95,3 @@ def _outermost_keepers(roots: list[RecordView]) -> Iterator[RecordView]:
             yield found
         else:
             yield from _outermost_keepers(found.inside)
-
-
-def _decode(keeper: RecordView, steps: np.ndarray) -> list[RecordView]:
-    ring = keeper.statistics["rows"]
-    rows = ring[(steps - keeper.notes["step"] + keeper.notes["position"]) % len(ring)]
-    roots, start = copy.deepcopy(keeper.inside), 0
-    if sum(fields[key].size for fields, key in columns(roots)) != ring.shape[1]:
-        raise ValueError("The history does not fit its records. Restore the state with a target.")
-    for fields, key in columns(roots):
-        like = fields[key]
-        words = rows[:, start : start + like.size].reshape(len(steps), *like.shape).copy()
-        fields[key] = words.view(np.float32) if like.dtype.kind == "f" else words.astype(like.dtype)
-        start += like.size
-    return roots

@@ -5,16 +5,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from clipx._base import mesh
 from clipx._base.paths import Path
 from clipx._base.types import Array, PyTree, is_traced
-from clipx._core.scope import Scope
-from clipx._readers.rows import Namer
-from clipx._record import COUNTERS, leaf_ids
-from clipx._record.find import RecordView, find_records, refused, rewrite, walk
+from clipx._readers.rows import Namer, rows_by_hash
+from clipx._record.fields import Fields
+from clipx._record.find import RecordView, find_records, is_entry, refused, rewrite, walk
 
-_IDENTITY = ("id_high", "id_low", "layer")
+_IDENTITY = (Fields.id_high.key, Fields.id_low.key, Fields.layer.key)
 
 
 def metrics(state: PyTree, params: PyTree = None, *, stacked: PyTree = None) -> dict[str, Array]:
@@ -36,13 +35,13 @@ def metrics(state: PyTree, params: PyTree = None, *, stacked: PyTree = None) -> 
     """
     records = [found for found in walk(find_records(state)) if found.name]
     result = {found.key(field): x for found in records for field, x in found.scalars.items()}
-    result = dict(zip(result, _copies([local(x) for x in result.values()]), strict=True))
+    result = dict(zip(result, _copies([mesh.local_copy(x) for x in result.values()]), strict=True))
     records = [found for found in records if found.per_leaf]
     if params is None or not records:
         return result
-    ids = [{k: local(x) for k, x in f.notes.items() if k in _IDENTITY} for f in records]
+    ids = [{k: mesh.local_copy(x) for k, x in f.notes.items() if k in _IDENTITY} for f in records]
     if any(is_traced(x) for x in jax.tree.leaves(ids)):
-        named = [_traced_rows(found, params, stacked) for found in records]
+        named = [rows_by_hash(found, params, stacked) for found in records]
     else:
         namer = Namer(params)
         named = [
@@ -52,7 +51,7 @@ def metrics(state: PyTree, params: PyTree = None, *, stacked: PyTree = None) -> 
     for found, (names, vectors) in zip(records, named, strict=True):
         for field, vector in vectors.items():
             keys = [f"{found.key(field)}/{name}" for name in names]
-            result.update(zip(keys, _unstack(local(vector)), strict=False))
+            result.update(zip(keys, _unstack(mesh.local_copy(vector)), strict=False))
     return result
 
 
@@ -87,18 +86,13 @@ def reset_metrics(state: PyTree) -> PyTree:
     0
     """
 
-    def change(_: str, path: Path, x: Any) -> Any:
-        counter = path[0] == "record" and path[1] in ("scalars", "notes") and path[2] in COUNTERS
-        return jnp.full_like(x, COUNTERS[path[2]]) if counter else x
+    def change(record: RecordView, path: Path, x: Any) -> Any:
+        values = [
+            value for field, value in record.meaning.counters.items() if is_entry(path, field)
+        ]
+        return jnp.full_like(x, values[0]) if values else x
 
     return rewrite(state, change)
-
-
-def local(x: Any) -> Any:
-    """This process's copy of a replicated array, which it can use without the other processes."""
-    if is_traced(x) or not isinstance(x, jax.Array) or x.is_fully_addressable:
-        return x
-    return x.addressable_data(0) if x.is_fully_replicated else x
 
 
 def _copies(values: list[Any]) -> list[Any]:
@@ -123,36 +117,3 @@ def _copy(values: list[Array]) -> list[Array]:
 @jax.jit
 def _unstack(vector: Array) -> tuple[Array, ...]:
     return jnp.unstack(vector, axis=-1)
-
-
-def _traced_rows(found: RecordView, params: PyTree, stacked: PyTree) -> tuple[list[str], Any]:
-    """Every row that `params` could have, with values looked up by hash on the device."""
-    layered = "layer" in found.notes
-    if layered and stacked is None:
-        raise ValueError(
-            f"{found.name!r} records stacked layers. Inside `jit`, pass the same `stacked=` to "
-            "`metrics`, or call it outside."
-        )
-    leaves = Scope(stacked=stacked if layered else None).of_params(params)
-    rows = [
-        (name, layer)
-        for name, layout in zip(leaves.names, leaves.layouts, strict=True)
-        for layer in (range(layout.layers) if layout.layers else [-1])
-    ]
-    if found.notes["id_high"].shape[-1] > max(len(rows), 1):
-        raise ValueError(f"`params` has fewer leaves than the tree that {found.name!r} recorded.")
-    ids = leaf_ids([name for name, _ in rows])
-    wanted = {"id_high": ids[:, 0], "id_low": ids[:, 1]}
-    if layered:
-        wanted["layer"] = np.array([layer for _, layer in rows], np.int32)
-    match: Any = True
-    for key, column in wanted.items():
-        stored = found.notes[key].reshape(-1, found.notes[key].shape[-1])[:1]
-        match = match & (stored == column[:, None])
-    index, covered = jnp.argmax(match, axis=1), jnp.any(match, axis=1)
-    vectors = {}
-    for field, x in found.per_leaf.items():
-        taken = x[..., index]
-        missing = False if x.dtype == bool else jnp.nan
-        vectors[field] = jnp.where(jnp.broadcast_to(covered, taken.shape), taken, missing)
-    return [name if layer < 0 else f"{name}/{layer}" for name, layer in rows], vectors

@@ -11,7 +11,8 @@ import numpy as np
 from clipx._base import dtypes, validate
 from clipx._base.paths import Path, flatten_with_paths
 from clipx._base.types import PyTree
-from clipx._record.find import rewrite
+from clipx._record.fields import Fields
+from clipx._record.find import RecordView, is_entry, rewrite
 
 # The fields in which the wrappers of clipx and optax keep the state of what they wrap.
 _INNER = frozenset({"inner_state", "inner_opt_state", "base_optimizer_state", "fast_state"})
@@ -34,8 +35,8 @@ def wrap_state(state: PyTree, into: PyTree, *, step: int = 0) -> PyTree:
     """
     step = validate.size("step", step, 0)
 
-    def change(_: str, path: Path, x: Any) -> Any:
-        return jnp.full_like(x, step) if path[:3] == ("record", "notes", "step") else x
+    def change(_: RecordView, path: Path, x: Any) -> Any:
+        return jnp.full_like(x, step) if is_entry(path, Fields.step) else x
 
     return rewrite(_transplant(state, into, "into"), change)
 

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import itertools
 import logging
 
 from clipx._base import validate
@@ -12,14 +11,8 @@ from clipx._readers.fetch import fetch
 from clipx._readers.history import require_records
 from clipx._readers.rows import Namer, listing, nonfinite_rows, quoted
 from clipx._record.find import RecordView, walk
+from clipx._record.kinds import NONFINITE, Event
 
-_EVENTS = {
-    "bad_steps": "non-finite steps",
-    "skipped_steps": "skipped steps",
-    "overflow_steps": "overflows",
-    "clipped_steps": "clipped steps",
-    "dropped_examples": "dropped examples",
-}
 _BACKOFF = 10
 
 
@@ -82,20 +75,19 @@ class Reporter:
         runs = fetch(state, "Reporter")
         places = [f" in run {i}" if len(runs) > 1 else "" for i in range(len(runs))]
         for run, roots in enumerate(runs):
-            for found, event in itertools.product(walk(roots), _EVENTS):
-                if event not in found.scalars:
-                    continue
-                tally = self._tallies[run, found.name, event]
-                tally.read(int(found.scalars[event]), found.notes["step"] - found.notes["steps"])
+            events = [(found, event) for found in walk(roots) for event in found.meaning.events]
+            for found, event in events:
+                tally = self._tallies[run, found.name, event.counter.key]
+                tally.read(int(found.get(event.counter)), found.step - found.steps_since_reset)
                 if tally.total > tally.logged and tally.total >= growth * tally.logged:
                     tally.logged = tally.total
                     self._logger.warning(
                         "%s%s: %s: %d by step %d%s.",
                         quoted(found.name),
                         places[run],
-                        _EVENTS[event],
+                        event.label,
                         tally.total,
-                        found.notes["step"] - 1,
+                        found.step - 1,
                         _details(found, event, params),
                     )
         if self._tolerate is not None:
@@ -103,16 +95,13 @@ class Reporter:
                 check(roots, params, self._tolerate, place)
 
 
-def _details(found: RecordView, event: str, params: PyTree) -> str:
-    now = found.scalars
-    if event == "clipped_steps":
-        return f" (clip rate {now['clip_rate']:.1%})"
-    if event == "overflow_steps":
-        return f" (routine above the floor; the scale is {now['scale']:g})"
-    if event != "bad_steps" or not now["longest_streak"]:
+def _details(found: RecordView, event: Event, params: PyTree) -> str:
+    if remark := event.remark(found):
+        return f" ({remark})"
+    if event is not NONFINITE or not found.longest_streak:
         return ""
     leaves = nonfinite_rows(found, Namer(params)(found))
     return (
-        f" ({'skipped' if found.skips else 'only observed'}; longest run {now['longest_streak']} "
-        f"from step {found.notes['longest_start']}, in {listing(leaves, 3) or 'the loss'})"
+        f" ({'skipped' if found.skips else 'only observed'}; longest run {found.longest_streak} "
+        f"from step {found.longest_start}, in {listing(leaves, 3) or 'the loss'})"
     )

@@ -1,20 +1,12 @@
-"""The state of every transformation, and how it is written. This is the checkpoint format."""
+"""The state of every transformation. This is the checkpoint format.
 
-import dataclasses
-import hashlib
-import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
-from urllib import parse
+Pickles name `Record` and `State` by this module's path, so they must stay defined here.
+"""
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-import optax
+from typing import NamedTuple
 
-from clipx._base import dtypes, validate
 from clipx._base.types import Array, PyTree
-from clipx._core.scope import Leaves
+from clipx._record.fields import Fields
 
 
 class Record(NamedTuple):
@@ -34,6 +26,11 @@ class Record(NamedTuple):
     per_leaf: dict[str, Array]
     notes: dict[str, Array]
 
+    @property
+    def now(self) -> Fields:
+        """The same values, by name."""
+        return Fields(self.scalars, self.per_leaf, self.notes)
+
 
 class State(NamedTuple):
     """A record, what the transformation has learned, and the state of what it wraps."""
@@ -41,121 +38,3 @@ class State(NamedTuple):
     record: Record
     statistics: PyTree = ()
     inner_state: PyTree = ()
-
-
-# The fields that `reset_metrics` clears, and to what. `steps` is one of them, and `step` is not.
-COUNTERS = {
-    **dict.fromkeys(("steps", "finite_steps", "clipped_steps", "clip_rate"), 0),
-    **dict.fromkeys(("skipped_steps", "overflow_steps", "dropped_examples"), 0),
-    **dict.fromkeys(("bad_steps", "bad_counts", "streak", "streak_rows"), 0),
-    **dict.fromkeys(("longest_streak", "longest_rows"), 0),
-    **dict.fromkeys(("streak_start", "longest_start"), -1),
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class Recorder:
-    """Creates and opens the state of one transformation."""
-
-    kind: str
-    name: str
-
-    def __post_init__(self) -> None:
-        validate.prefix(self.name)
-
-    @property
-    def tag(self) -> str:
-        return f"{self.kind}:{escape(self.name)}"
-
-    def new(
-        self,
-        leaves: Leaves,
-        scalars: Mapping[str, Any],
-        per_leaf: Mapping[str, Any] | None = None,
-        notes: Mapping[str, Any] | None = None,
-        *,
-        stacked: bool = False,
-    ) -> Record:
-        """A record from initial values: a bool, an int and a float give bool, int32 and float32."""
-        notes = dict(notes or {})
-        vectors: dict[str, Any] = {
-            key: np.full(leaves.rows, value) for key, value in (per_leaf or {}).items()
-        }
-        if vectors:
-            ids = np.zeros((1, 2), np.uint32)
-            if leaves.names:
-                rows = [layout.rows for layout in leaves.layouts]
-                ids = np.repeat(leaf_ids(leaves.names), rows, axis=0)
-            notes.update(id_high=ids[:, 0], id_low=ids[:, 1])
-            if stacked:
-                layers = [np.arange(x.layers) if x.layers else [-1] for x in leaves.layouts]
-                notes["layer"] = np.concatenate(layers or [[-1]])
-        stamp: dict[str, Any] = {self.tag: np.zeros(_checksum(leaves), np.uint8)}
-        return jax.tree.map(_stored, Record(stamp, dict(scalars), vectors, notes))
-
-    def open(self, state: Any, leaves: Leaves) -> State:
-        """`state`, checked against the tree that it is about to be used on."""
-        if not isinstance(state, State) or self.tag not in state.record.clipx_v1:
-            found = list(state.record.clipx_v1) if isinstance(state, State) else type(state)
-            raise ValueError(
-                f"{self.kind} (name {self.name!r}) was given the state of something else: {found}. "
-                "Use its own `init`, or `clipx.wrap_state` for a run that is under way."
-            )
-        lengths = {x.shape[-1] for x in state.record.per_leaf.values()}
-        checksum = state.record.clipx_v1[self.tag].shape[-1]
-        if checksum != _checksum(leaves) or lengths - {leaves.rows}:
-            shown = ", ".join(map(repr, leaves.names[:5])) + ", ..." * (len(leaves.names) > 5)
-            raise ValueError(
-                f"{self.kind} was given a tree unlike the one given to `init`: its "
-                f"{len(leaves.names)} leaves ({shown}) differ in names, number or layers."
-            )
-        record, statistics = jax.tree.map(jnp.asarray, (state.record, state.statistics))
-        return State(record, statistics, state.inner_state)
-
-
-def revise(record: Record, per_leaf: Mapping[str, Array] | None = None, **values: Any) -> Record:
-    """`record` with new values for some scalars, notes and vectors, in their stored dtypes."""
-
-    def merge(old: dict[str, Array], new: Mapping[str, Any]) -> dict[str, Array]:
-        return {k: dtypes.scalar(new[k], x.dtype) if k in new else x for k, x in old.items()}
-
-    if unknown := values.keys() - record.scalars.keys() - record.notes.keys():
-        raise ValueError(f"The state was made with other settings: it lacks {sorted(unknown)}.")
-    return record._replace(
-        scalars=merge(record.scalars, values),
-        per_leaf=merge(record.per_leaf, per_leaf or {}),
-        notes=merge(record.notes, values),
-    )
-
-
-def increment(counter: Array, when: Array | bool = True) -> Array:
-    """Adds one, short of wrapping."""
-    return jnp.where(when, optax.safe_increment(counter), counter)
-
-
-def leaf_ids(names: Sequence[str]) -> np.ndarray:
-    """A stable 64-bit hash of each name, as two uint32 columns."""
-    digests = b"".join(_digest(name) for name in names)
-    return np.frombuffer(digests, "<u4").reshape(-1, 2)
-
-
-def escape(text: str) -> str:
-    """`text` as a key that checkpoint libraries can use in a file name."""
-    return re.sub(r"[.~]", lambda match: f"%{ord(match[0]):X}", parse.quote(text, safe=""))
-
-
-def unescape(text: str) -> str:
-    return parse.unquote(text)
-
-
-def _digest(text: str) -> bytes:
-    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
-
-
-def _checksum(leaves: Leaves) -> int:
-    return 1 + int.from_bytes(_digest("\0".join(leaves.names)), "little") % 1021
-
-
-def _stored(value: Any) -> Array:
-    dtype = np.asarray(value).dtype if not isinstance(value, jax.Array) else value.dtype
-    return jnp.array(value, {"f": np.float32, "i": np.int32}.get(dtype.kind, dtype))

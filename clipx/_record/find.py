@@ -9,21 +9,16 @@ import optax
 
 from clipx._base.paths import Path, distinct, key_text
 from clipx._base.types import PyTree
-from clipx._record import Record, State, unescape
+from clipx._record import Record, State
+from clipx._record.fields import Field, Fields
+from clipx._record.kinds import Kind, kind_named
+from clipx._record.write import unescape
 
-# For each wrapper that can hold a step back: the metric that tells, and its value when it did not.
-_LET_THROUGH = {
-    "skip_nonfinite": ("ok", True),
-    "skip_spikes": ("skipped", False),
-    "dynamic_loss_scale": ("overflow", False),
-    "accumulate": ("emitted", True),
-    "MultiSteps": ("emitted", True),
-}
 _MARK = Record._fields[0]
 
 
 @dataclasses.dataclass
-class RecordView:
+class RecordView(Fields):
     """One record, freed of Flax's boxes, with those of the transformations that it wraps."""
 
     kind: str
@@ -36,25 +31,20 @@ class RecordView:
     place: Path
 
     @property
+    def meaning(self) -> Kind:
+        return kind_named(self.kind)
+
+    @property
     def skips(self) -> bool:
-        return self.kind in ("skip_nonfinite", "skip_spikes", "dynamic_loss_scale")
+        return self.meaning.skips
 
     @property
     def checks(self) -> bool:
-        return "longest_streak" in self.scalars
-
-    @property
-    def still_going(self) -> Any:
-        """Whether the longest run of non-finite steps reaches the latest step."""
-        latest = self.scalars["streak_start"] == self.notes["longest_start"]
-        return latest & (self.scalars["streak"] > 0)
+        return self.meaning.checks
 
     def reached_inner(self) -> Any:
         """Whether the records inside describe the same step as this one."""
-        if self.kind not in _LET_THROUGH:
-            return True
-        key, expected = _LET_THROUGH[self.kind]
-        return self.scalars[key] if expected else ~self.scalars[key]
+        return self.meaning.reached_inner(self)
 
     def key(self, field: str) -> str:
         return f"{self.name}/{unescape(field.replace(':', '/'))}"
@@ -91,21 +81,26 @@ def refused(roots: list[RecordView]) -> Any:
     return result
 
 
-def rewrite(state: PyTree, change: Callable[[str, Path, Any], Any]) -> PyTree:
-    """Maps `change(kind, path, array)` over the arrays of each record and its statistics."""
+def rewrite(state: PyTree, change: Callable[[RecordView, Path, Any], Any]) -> PyTree:
+    """Maps `change(record, path, array)` over the arrays of each record and its statistics."""
 
     def visit(node: Any) -> Any:
         if not is_state(node):
             return node
-        kind = _tag(node)[0]
+        view = _view(node, [], ())
 
         def leaf(keys: Any, x: Any) -> Any:
             path = tuple(map(key_text, keys))
-            return visit(x) if path[0] == "inner_state" else change(kind, path, x)
+            return visit(x) if path[0] == "inner_state" else change(view, path, x)
 
         return jax.tree.map_with_path(leaf, node, is_leaf=lambda x: x is not node and is_state(x))
 
     return jax.tree.map(visit, state, is_leaf=is_state)
+
+
+def is_entry(path: Path, field: Field) -> bool:
+    """Whether a path that `rewrite` gave leads to `field`."""
+    return path[0] == "record" and path[1] in ("scalars", "notes") and path[2] == field.key
 
 
 def is_state(node: Any) -> bool:
@@ -124,13 +119,7 @@ def _collect(state: PyTree, outer: Path = ()) -> list[RecordView]:
             continue
         place = outer + tuple(map(key_text, keys))
         if is_state(node):
-            record = _field(node, "record")
-            scalars, per_leaf, notes = (_unboxed(_field(record, f)) for f in Record._fields[1:])
-            inside = _collect(_field(node, "inner_state"))
-            statistics = _field(node, "statistics")
-            roots.append(
-                RecordView(*_tag(node), scalars, per_leaf, notes, statistics, inside, place)
-            )
+            roots.append(_view(node, _collect(_field(node, "inner_state")), place))
         elif _is_numbered(node):
             for key in sorted(node, key=int):
                 roots += _collect(node[key], (*place, str(key)))
@@ -138,6 +127,12 @@ def _collect(state: PyTree, outer: Path = ()) -> list[RecordView]:
             emitted = {"emitted": unbox(_field(node, "mini_step")) == 0}
             roots.append(RecordView("MultiSteps", "", emitted, {}, {}, (), inside, place))
     return roots
+
+
+def _view(node: Any, inside: list[RecordView], place: Path) -> RecordView:
+    record, statistics = _field(node, "record"), _field(node, "statistics")
+    scalars, per_leaf, notes = (_unboxed(_field(record, name)) for name in Record._fields[1:])
+    return RecordView(*_tag(node), scalars, per_leaf, notes, statistics, inside, place)
 
 
 def _is_multi_steps(node: Any) -> bool:

@@ -14,8 +14,10 @@ from clipx._base.paths import Path, flatten_with_paths, is_hole
 from clipx._base.types import Array, Optimizer, PyTree, Transformation, is_traced
 from clipx._core.gate import SelfGating, cast_like, gate, zero_unless
 from clipx._core.scope import Leaves, Scope
-from clipx._record import Recorder, State, increment, revise
-from clipx._record.find import find_records, rewrite, walk
+from clipx._record import State
+from clipx._record.fields import Fields
+from clipx._record.find import RecordView, find_records, is_entry, rewrite, walk
+from clipx._record.write import Recorder, increment, revise
 
 
 def accumulate(
@@ -89,8 +91,8 @@ def accumulate(
             (value,) = _blend([value], [given], weights, counted)
             extra["value"] = value
 
-        micro_step = increment(record.scalars["micro_step"], ok)
-        length = every(record.notes["step"]) if callable(every) else every
+        micro_step = increment(record.now.micro_step, ok)
+        length = every(record.now.step) if callable(every) else every
         closes = ok & (flush | (micro_step >= dtypes.scalar(length, jnp.int32)))
         emits = closes & (total != 0)
         with scope.handed_down(updates):
@@ -100,8 +102,8 @@ def accumulate(
         record = revise(
             record,
             micro_step=jnp.where(closes, 0, micro_step),
-            emitted=jnp.where(ok, emits, record.scalars["emitted"]),
-            step=increment(record.notes["step"], closes),
+            emitted=jnp.where(ok, emits, record.now.emitted),
+            step=increment(record.now.step, closes),
         )
         weight = jnp.where(closes, 0, jnp.where(ok, total, window["weight"]))
         window = {"mean": jax.tree.unflatten(structure, means), "value": value, "weight": weight}
@@ -126,10 +128,10 @@ def reset_accumulation(state: PyTree) -> PyTree:
     if not any(found.kind == "accumulate" for found in walk(find_records(state))):
         raise ValueError("`state` has no window to drop: it holds no `clipx.accumulate`.")
 
-    def change(kind: str, path: Path, x: Any) -> Any:
+    def change(record: RecordView, path: Path, x: Any) -> Any:
         # The mean need not be cleared: at weight 0, the next micro-batch overwrites it.
-        window = path[:2] == ("statistics", "weight") or path[1:3] == ("scalars", "micro_step")
-        return jnp.zeros_like(x) if kind == "accumulate" and window else x
+        window = path[:2] == ("statistics", "weight") or is_entry(path, Fields.micro_step)
+        return jnp.zeros_like(x) if record.kind == "accumulate" and window else x
 
     return rewrite(state, change)
 

@@ -12,9 +12,9 @@ from clipx._base.validate import static
 from clipx._clips.by_norm import clip_by_global_norm
 from clipx._core.measure import measure, offering
 from clipx._core.scope import Scope
+from clipx._wrappers.nonfinite import skip_nonfinite
 from clipx._wrappers.observers import report_norms
 from clipx._wrappers.record_history import record_history
-from clipx._wrappers.skip import skip_nonfinite
 
 
 def guard(

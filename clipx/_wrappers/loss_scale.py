@@ -4,18 +4,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from clipx._base import dtypes, validate
 from clipx._base.types import Array, Optimizer, PyTree, Transformation, is_traced
-from clipx._core.gate import gate
-from clipx._core.measure import measure, offering
 from clipx._core.norms import Norms
 from clipx._core.rescale import multiply
 from clipx._core.scope import Scope
-from clipx._record import Record, Recorder, State, increment, revise
+from clipx._record import Record
 from clipx._record.find import find_records, walk
-from clipx._wrappers.skip import new_record, track
+from clipx._record.streaks import track_streaks
+from clipx._record.write import Recorder, increment, revise
+from clipx._wrappers.skip import Evidence, Verdict, skip_transformation
 
 # The reciprocal of a scale up to this is still a normal float32.
 _LARGEST_DIVISOR = 2.0**120
@@ -45,7 +46,6 @@ def dynamic_loss_scale(
     >>> print(grads, tx.update(grads, state)[0])
     [512.] [0.5]
     """
-    wrapped = validate.optimizer("inner", inner)
     for argument, value in (("initial", initial), ("min_scale", min_scale)):
         wanted = "a positive number from 2**-32 to 2**127"
         validate.number(argument, value, wanted, lambda x: 2.0**-32 <= x <= 2.0**127)
@@ -55,30 +55,22 @@ def dynamic_loss_scale(
     validate.integer("interval", interval, 1)
     recorder, scope = Recorder("dynamic_loss_scale", name), Scope(mask, stacked, specs)
 
-    def init(params: PyTree) -> State:
-        leaves = scope.of_params(params)
-        start, floor = (dtypes.scalar(x, jnp.float32) for x in (initial, min_scale))
-        scalars = {"scale": start, "overflow": False, "overflow_steps": 0}
-        notes = {"good_steps": 0, "min_scale": floor}
-        with scope.handed_down(params):
-            inner_state = wrapped.init(_widened(params, leaves.values))
-        return State(new_record(recorder, scope, leaves, scalars, notes), (), inner_state)
-
-    def update(
-        updates: PyTree, state: Any, params: PyTree = None, **extra: Any
-    ) -> tuple[PyTree, State]:
-        leaves = scope.of_updates(updates)
-        record, _, inner_state = recorder.open(state, leaves)
-        first, second, norms, bad_rows = _unscaling(record.scalars["scale"], measure(leaves))
-        unscaled = leaves.replace([_unscale(x, first, second) for x in leaves.values])
-        with scope.handed_down(updates), offering(scope.of_updates(unscaled), norms):
-            ok = ~jnp.any(bad_rows)
-            updates, inner_state = gate(ok, wrapped, unscaled, inner_state, params, extra)
+    def judge(step: Evidence) -> Verdict:
+        first, second, norms, bad_rows = _unscaling(step.record.now.scale, step.norms)
+        unscaled = step.leaves.replace([_unscale(x, first, second) for x in step.leaves.values])
         floor = dtypes.scalar(min_scale, jnp.float32)
-        record = _adapt(record, bad_rows, dtypes.scalar(interval, jnp.int32), floor)
-        return updates, State(record, (), inner_state)
+        record = _adapt(step.record, bad_rows, dtypes.scalar(interval, jnp.int32), floor)
+        return Verdict(~jnp.any(bad_rows), record, changed=(unscaled, norms))
 
-    return Transformation(init, update)
+    return skip_transformation(
+        inner,
+        recorder,
+        scope,
+        judge,
+        scalars={"scale": _as_float(initial), "overflow": False, "overflow_steps": 0},
+        notes={"good_steps": 0, "min_scale": _as_float(min_scale)},
+        inner_params=lambda params: _widened(params, scope.of_params(params).values),
+    )
 
 
 def scale_loss(loss: ArrayLike, state: PyTree) -> Array:
@@ -87,7 +79,7 @@ def scale_loss(loss: ArrayLike, state: PyTree) -> Array:
     `state` is the optimizer state, or anything that holds it. See `dynamic_loss_scale`.
     """
     records = walk(find_records(state))
-    scales = [found.scalars["scale"] for found in records if found.kind == "dynamic_loss_scale"]
+    scales = [found.scale for found in records if found.kind == "dynamic_loss_scale"]
     if len(scales) != 1:
         raise ValueError(
             f"`state` must hold exactly one `clipx.dynamic_loss_scale`, but holds {len(scales)}. "
@@ -95,6 +87,11 @@ def scale_loss(loss: ArrayLike, state: PyTree) -> Array:
         )
     wide = dtypes.widen(loss)
     return wide * jax.lax.stop_gradient(scales[0]).astype(wide.dtype)
+
+
+def _as_float(x: Any) -> Any:
+    """A float32 that stays on the host if it can, so that building the wrapper starts no device."""
+    return x.astype(jnp.float32) if isinstance(x, jax.Array) else np.float32(x)
 
 
 def _widened(params: PyTree, scaled: list[Any]) -> PyTree:
@@ -119,15 +116,15 @@ def _unscaling(scale: Array, scaled: Norms) -> tuple[Array, Array, Norms, Array]
 
 @jax.jit
 def _adapt(record: Record, bad_rows: Array, interval: Array, floor: Array) -> Record:
-    scale, overflow = record.scalars["scale"], jnp.any(bad_rows)
-    good_steps = jnp.where(overflow, 0, increment(record.notes["good_steps"]))
+    scale, overflow = record.now.scale, jnp.any(bad_rows)
+    good_steps = jnp.where(overflow, 0, increment(record.now.good_steps))
     due = good_steps >= interval
     grown = jnp.where(due & (scale < 2.0**127), 2 * scale, scale)
     return revise(
-        track(record, bad_rows, overflow & (scale <= floor)),
+        track_streaks(record, bad_rows, overflow & (scale <= floor)),
         scale=jnp.where(overflow, jnp.maximum(scale / 2, floor), grown),
         overflow=overflow,
-        overflow_steps=increment(record.scalars["overflow_steps"], overflow),
+        overflow_steps=increment(record.now.overflow_steps, overflow),
         good_steps=jnp.where(due, 0, good_steps),
         min_scale=floor,
     )

@@ -1,4 +1,4 @@
-"""The observer of norms."""
+"""Transformations that record what they see, and pass the updates on untouched."""
 
 from typing import Any
 
@@ -9,7 +9,9 @@ from clipx._base.types import Array, PyTree, Transformation
 from clipx._core.measure import measure, row_norms
 from clipx._core.norms import Norms
 from clipx._core.scope import Scope
-from clipx._record import Recorder, State, revise
+from clipx._record import State
+from clipx._record.streaks import new_streak_record, track_streaks
+from clipx._record.write import Recorder, revise
 
 
 def report_norms(
@@ -53,6 +55,34 @@ def report_norms(
             ratios = {"ratio": _ratio(norms, sizes)}
             record = revise(record, ratios, ratio=_ratio(joint, sizes.joint()))
         return updates, State(record)
+
+    return Transformation(init, update)
+
+
+def check_finite(
+    *, name: str = "finite", mask: PyTree = None, stacked: PyTree = None, specs: PyTree = None
+) -> Transformation:
+    """Records which steps and leaves held NaN or Inf. Updates pass through untouched.
+
+    It protects nothing: `skip_nonfinite` does. Read it with `metrics` or `raise_if_nonfinite`.
+
+    >>> tx = clipx.check_finite()
+    >>> _, state = tx.update(jnp.array([jnp.nan]), tx.init(jnp.zeros(1)))
+    >>> print(clipx.metrics(state)["finite/bad_steps"])
+    1
+    """
+    recorder, scope = Recorder("check_finite", name), Scope(mask, stacked, specs)
+
+    def init(params: PyTree) -> State:
+        return State(new_streak_record(recorder, scope, scope.of_params(params)))
+
+    def update(
+        updates: PyTree, state: Any, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, State]:
+        leaves = scope.of_updates(updates)
+        record = recorder.open(state, leaves).record
+        bad = ~measure(leaves).finite
+        return updates, State(track_streaks(record, bad, jnp.any(bad)))
 
     return Transformation(init, update)
 

@@ -1,17 +1,15 @@
 """Keeping the last steps of every metric on the device."""
 
-from collections.abc import Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import lax
 
 from clipx._base import validate
-from clipx._base.types import Array, Optimizer, PyTree, Transformation
+from clipx._base.types import Optimizer, PyTree, Transformation
 from clipx._core.scope import Scope
-from clipx._record import Recorder, State, increment, revise
-from clipx._record.find import RecordView, find_records
+from clipx._record import State
+from clipx._record.ring import row_values, write_row
+from clipx._record.write import Recorder, increment, revise
 
 _NO_LEAVES = Scope().of_params(())
 
@@ -35,7 +33,7 @@ def record_history(inner: Optimizer, steps: int) -> Transformation:
 
     def init(params: PyTree) -> State:
         inner_state = wrapped.init(params)
-        width = sum(x.size for x in _values(inner_state))
+        width = sum(x.size for x in row_values(inner_state))
         if not width:
             raise ValueError(
                 "`inner` records no metrics. Put `clipx.guard` or `clipx.report_norms` inside it."
@@ -48,37 +46,14 @@ def record_history(inner: Optimizer, steps: int) -> Transformation:
     ) -> tuple[PyTree, State]:
         record, statistics, inner_state = recorder.open(state, _NO_LEAVES)
         updates, inner_state = wrapped.update(updates, inner_state, params, **extra)
-        position, rows = record.notes["position"], statistics["rows"]
+        position, rows = record.now.position, statistics["rows"]
         record = revise(
             record,
-            step=increment(record.notes["step"]),
-            filled=jnp.minimum(record.notes["filled"] + 1, len(rows)),
+            step=increment(record.now.step),
+            filled=jnp.minimum(record.now.filled + 1, len(rows)),
             position=(position + 1) % len(rows),
         )
-        rows = _write(rows, position, _values(inner_state))
+        rows = write_row(rows, position, row_values(inner_state))
         return updates, State(record, {"rows": rows}, inner_state)
 
     return Transformation(init, update)
-
-
-def columns(roots: list[RecordView]) -> Iterator[tuple[dict[str, Any], str]]:
-    """Each metric as `(fields, key)`, in the order in which a row of the history holds them."""
-    # By place, which unlike the order of a named tuple's fields survives an untyped restore.
-    for found in sorted(roots, key=lambda found: found.place):
-        for fields in (found.scalars, found.per_leaf):
-            yield from ((fields, key) for key in sorted(fields))
-        yield from columns(found.inside)
-
-
-def _values(state: PyTree) -> list[Array]:
-    return [fields[key] for fields, key in columns(find_records(state))]
-
-
-@jax.jit
-def _write(rows: Array, position: Array, values: list[Array]) -> Array:
-    # One int32 row holds counts exactly and floats as their bits, so a step is a single write.
-    words = [
-        lax.bitcast_convert_type(x, jnp.int32) if x.dtype == jnp.float32 else x.astype(jnp.int32)
-        for x in values
-    ]
-    return lax.dynamic_update_index_in_dim(rows, jnp.hstack(words), position, axis=0)

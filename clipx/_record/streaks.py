@@ -1,0 +1,76 @@
+"""Counting non-finite steps, and remembering the longest streak of them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from clipx._base.types import Array
+from clipx._core.scope import Leaves, Scope
+from clipx._record import Record
+from clipx._record.fields import Fields
+from clipx._record.write import Recorder, increment, revise
+
+# Marks in `streak_rows` and `longest_rows`: when in a streak a row first went bad.
+LATER, FIRST = 1, 2
+
+
+def new_streak_record(
+    recorder: Recorder,
+    scope: Scope,
+    leaves: Leaves,
+    scalars: Mapping[str, Any] | None = None,
+    notes: Mapping[str, Any] | None = None,
+) -> Record:
+    """A record that `track_streaks` can write to, with further fields of the caller's."""
+    counts = {"ok": True, "bad_steps": 0, "streak": 0, "longest_streak": 0, "streak_start": -1}
+    runs = {
+        "step": 0,
+        "steps": 0,
+        "longest_start": -1,
+        "streak_rows": np.zeros(leaves.rows, np.uint8),
+        "longest_rows": np.zeros(leaves.rows, np.uint8),
+        "bad_counts": np.zeros(leaves.rows, np.int32),
+    }
+    return recorder.new(
+        leaves,
+        {**counts, **(scalars or {})},
+        {"bad": False},
+        {**runs, **(notes or {})},
+        stacked=scope.sets("stacked"),
+    )
+
+
+@jax.jit
+def track_streaks(record: Record, bad_rows: Array, bad: Array) -> Record:
+    """Counts one step. The longest run is kept whole, so that a late poll still finds it."""
+    old = record.now
+    bad_rows &= bad
+    first = bad & (old.streak == 0)
+    streak = jnp.where(bad, increment(old.streak), 0)
+    start = jnp.where(first, old.step, old.streak_start)
+    marks = bad_rows.astype(jnp.uint8)
+    rows = jnp.where(first, FIRST * marks, jnp.maximum(old.streak_rows, LATER * marks))
+    longest = bad & (streak >= old.longest_streak)
+    return revise(
+        record,
+        {"bad": bad_rows},
+        ok=~bad,
+        step=increment(old.step),
+        steps=increment(old.steps_since_reset),
+        bad_steps=increment(old.bad_steps, bad),
+        bad_counts=increment(old.bad_counts, bad_rows),
+        streak=streak,
+        streak_start=start,
+        streak_rows=rows,
+        longest_streak=jnp.where(longest, streak, old.longest_streak),
+        longest_start=jnp.where(longest, start, old.longest_start),
+        longest_rows=jnp.where(longest, rows, old.longest_rows),
+    )
+
+
+def still_going(now: Fields) -> Any:
+    """Whether the longest streak reaches the latest step."""
+    return (now.streak_start == now.longest_start) & (now.streak > 0)

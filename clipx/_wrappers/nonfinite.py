@@ -1,0 +1,37 @@
+"""Refusing the steps that hold NaN or Inf."""
+
+import jax.numpy as jnp
+
+from clipx._base.types import Optimizer, PyTree, Transformation
+from clipx._core.scope import Scope
+from clipx._record.streaks import track_streaks
+from clipx._record.write import Recorder
+from clipx._wrappers.skip import Evidence, Verdict, skip_transformation
+
+
+def skip_nonfinite(
+    inner: Optimizer,
+    *,
+    name: str = "finite",
+    mask: PyTree = None,
+    stacked: PyTree = None,
+    specs: PyTree = None,
+) -> Transformation:
+    """Skips every step whose gradient holds NaN or Inf, and records it as `check_finite` does.
+
+    A skip emits zeros for all leaves and leaves the state of `inner` bit for bit as it was, so
+    moments, weight decay and schedules do not move. It never gives up: to stop a run that does not
+    recover, call `raise_if_nonfinite`. The inner state keeps the dtypes that `init` gave it.
+
+    >>> tx = clipx.skip_nonfinite(optax.adam(0.1))
+    >>> updates, state = tx.update(jnp.array([jnp.nan, 1.0]), tx.init(jnp.zeros(2)))
+    >>> print(updates, optax.tree.get(state, "count"))
+    [0. 0.] 0
+    """
+    recorder, scope = Recorder("skip_nonfinite", name), Scope(mask, stacked, specs)
+    return skip_transformation(inner, recorder, scope, _judge)
+
+
+def _judge(step: Evidence) -> Verdict:
+    finite = jnp.all(step.norms.finite)
+    return Verdict(finite, track_streaks(step.record, ~step.norms.finite, ~finite))
