@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from support import ROOT
 
 import clipx
 
@@ -17,3 +18,8 @@ TESTS = [t for m in MODULES for t in doctest.DocTestFinder().find(m, globs=NAMES
 @pytest.mark.parametrize("test", TESTS, ids=lambda test: test.name)
 def test_docstring_example(test):
     assert doctest.DocTestRunner().run(test).failed == 0
+
+
+def test_every_example_in_the_source_is_collected():
+    written = sum(file.read_text().count(">>> ") for file in (ROOT / "clipx").rglob("*.py"))
+    assert written == sum(len(test.examples) for test in TESTS) > 0

@@ -1,0 +1,51 @@
+"""Imports go one way, and only two places lean on JAX's internals."""
+
+import ast
+
+import pytest
+from support import ROOT, python
+
+PACKAGE = ROOT / "clipx"
+BELOW_RECORD = {"_base", "_core", "_record"}
+MAY_IMPORT = {
+    "_base": {"_base"},
+    "_core": {"_base", "_core"},
+    "_record": BELOW_RECORD,
+    "_clips": BELOW_RECORD | {"_clips"},
+    "_wrappers": BELOW_RECORD | {"_clips", "_wrappers"},
+    "_readers": BELOW_RECORD | {"_readers"},
+    "plot.py": BELOW_RECORD | {"_readers"},
+}
+FILES = [file.relative_to(PACKAGE) for file in sorted(PACKAGE.rglob("*.py"))]
+FILES = [file for file in FILES if str(file) not in ("__init__.py", "_moved.py")]
+
+
+def imports(file):
+    for node in ast.walk(ast.parse((PACKAGE / file).read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "relative imports would slip past this test"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("file", FILES, ids=str)
+def test_imports_go_one_way(file):
+    names = list(imports(file))
+    layers = {name.split(".")[1] for name in names if name.startswith("clipx.")}
+    assert layers <= MAY_IMPORT[file.parts[0]] and "clipx" not in names
+    assert not any(name.startswith("jax._src") for name in names)
+    if file.as_posix() != "_core/replay.py":
+        assert not any(name.startswith("jax.extend") for name in names)
+
+
+def test_clipx_works_when_jax_extend_changes():
+    code = """
+import sys, jax, optax
+sys.modules["jax.extend"] = None
+import clipx
+tx, grads = clipx.guard(optax.sgd(1.0, 0.9), 2.5), jax.numpy.array([3.0, 4.0])
+print(jax.jit(tx.update)(grads, tx.init(grads))[0])
+"""
+    done = python("-c", code)
+    assert done.stdout.strip() == "[-1.5 -2. ]" and "could not fuse" in done.stderr
