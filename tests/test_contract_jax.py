@@ -207,22 +207,26 @@ def test_masked_leaves_are_neither_measured_nor_changed(name):
         assert_same_bits(kept, [frozen["z"]] * len(steps))
 
 
-@every
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "report_norms"])
 def test_counters_saturate(name):
     tx, params, most = make(name), parameters(), np.iinfo(np.int32).max
-    counters = ("step", "steps", "streak", "counts", "examples")
 
-    def fill(path, x):
-        counter = str(getattr(path[-1], "key", "")).endswith(counters)
-        return jnp.full_like(x, most) if counter and "micro" not in path[-1].key else x
+    def is_counter(path):
+        key = str(getattr(path[-1], "key", ""))
+        restarts = key in ("micro_step", "good_steps")
+        return key.endswith(("step", "steps", "streak", "counts", "examples")) and not restarts
 
-    before = jax.tree.map_with_path(fill, tx.init(params))
-    _, state = run(tx, stream(name, params)[3:5], params, before)
-    for (path, x), old in zip(
-        jax.tree.leaves_with_path(state), jax.tree.leaves(before), strict=True
-    ):
-        if old.dtype == jnp.int32 and (old == most).all():
-            assert (x >= 0).all(), path
+    full = jax.tree.map_with_path(
+        lambda path, x: jnp.full_like(x, most) if is_counter(path) else x, tx.init(params)
+    )
+    spike, bad = stream(name, params)[3:5]
+    for steps in ([spike, spike], [bad, bad]):
+        _, state = run(tx, steps, params, full)
+        counters = [pair for pair in jax.tree.leaves_with_path(state) if is_counter(pair[0])]
+        assert counters
+        for path, x in counters:
+            ended = path[-1].key == "streak" and x == 0
+            assert ended or (x == most).all(), jax.tree_util.keystr(path)
 
 
 @pytest.mark.parametrize("name", CLIPS)

@@ -49,5 +49,5 @@ def test_api_page_has_every_export_and_argument():
 def test_metrics_page_has_every_key(name):
     text, params = (ROOT / "docs" / "metrics.md").read_text(), parameters()
     for key in clipx.metrics(make(name).init(params), params):
-        _, field, *rest = key.split("/")
-        assert (f"/{field}/<" if rest else f"/{field}`") in text, key
+        prefix, field, *rest = key.split("/")
+        assert (f"`{prefix}/{field}/<" if rest else f"`{prefix}/{field}`") in text, key
