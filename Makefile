@@ -5,13 +5,16 @@ PINS ?=
 ARGS ?=
 RUN = $(VENV)/bin/python
 
-.PHONY: demo test lint bench bench-torch bench-tpu compare notebooks
+.PHONY: demo quick test lint bench bench-torch bench-tpu compare notebooks
 
 demo: $(VENV)/.examples
 	$(RUN) examples/train_lm.py $(ARGS)
 
 test: $(VENV)/.test
 	$(RUN) -m pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+quick:
+	$(MAKE) test ARGS='-m "not (programs or devices or as_gpu or as_tpu)" $(ARGS)'
 
 lint: $(VENV)/.lint
 	$(RUN) -m ruff check .

@@ -7,6 +7,7 @@ import socket
 import pytest
 from support import ROOT, python
 
+pytestmark = pytest.mark.devices
 FOLDER = ROOT / "tests" / "devices"
 
 
