@@ -70,8 +70,12 @@ def main() -> None:
 
     @jax.jit(donate_argnums=(0, 1))
     def train_step(params: nnx.State, state: Any, batch: jax.Array) -> tuple[nnx.State, Any]:
-        grads = jax.grad(lambda p: clipx.scale_loss(loss(p, batch), state))(params)
-        updates, state = tx.update(grads, state, params)
+        def scaled(params: nnx.State) -> tuple[jax.Array, jax.Array]:
+            value = loss(params, batch)
+            return clipx.scale_loss(value, state), value
+
+        grads, value = jax.grad(scaled, has_aux=True)(params)
+        updates, state = tx.update(grads, state, params, value=value)
         return optax.apply_updates(params, updates), state
 
     def report(step: int) -> None:
@@ -86,7 +90,9 @@ def main() -> None:
 
     state, start, manager = tx.init(params), 0, None
     if args.checkpoints:
-        options = ocp.CheckpointManagerOptions(max_to_keep=2, enable_async_checkpointing=False)
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=ocp.checkpoint_managers.LatestN(2), enable_async_checkpointing=False
+        )
         manager = ocp.CheckpointManager(pathlib.Path(args.checkpoints).resolve(), options=options)
         if start := manager.latest_step() or 0:
             params, state = manager.restore(start, args=ocp.args.StandardRestore((params, state)))

@@ -66,8 +66,9 @@ def load(source: str, dtype: Any) -> tuple[GPT2, Any]:
             paths = [(pathlib.Path(source) / name).resolve(strict=True) for name in FILES]
         else:
             paths = [pathlib.Path(huggingface_hub.hf_hub_download(source, name)) for name in FILES]
-    except (OSError, ValueError) as error:
-        raise SystemExit(f"error: cannot load {source!r}: {str(error).splitlines()[0]}") from None
+    except Exception as error:  # The hub's network and Xet errors share no narrower class.
+        cause = (str(error) or type(error).__name__).splitlines()[0]
+        raise SystemExit(f"error: cannot load {source!r}: {cause}") from None
     config = json.loads(paths[0].read_text())
     if config.get("model_type") != "gpt2":
         raise SystemExit(f"error: {source!r} is a {config.get('model_type')!r} model, not GPT-2")

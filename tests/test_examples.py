@@ -109,3 +109,12 @@ def test_fine_tuning_resumes_mid_window(tiny_gpt2):
 def test_folder_without_a_model(tmp_path):
     with pytest.raises(SystemExit, match=r"cannot load.*config\.json"):
         gpt2.load(str(tmp_path), jnp.float16)
+
+
+def test_a_failed_download_gets_one_line(monkeypatch):
+    def fail(*_):
+        raise gpt2.huggingface_hub.errors.XetDownloadError("lost\nmore")
+
+    monkeypatch.setattr(gpt2.huggingface_hub, "hf_hub_download", fail)
+    with pytest.raises(SystemExit, match=r"cannot load 'some/model': lost$"):
+        gpt2.load("some/model", jnp.float16)
