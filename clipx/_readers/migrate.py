@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from clipx._base import dtypes, validate
-from clipx._base.paths import Path, flatten_with_paths
+from clipx._base.paths import Path, flatten_with_paths, key_text
 from clipx._base.types import PyTree
 from clipx._record.fields import Fields
 from clipx._record.find import RecordView, is_entry, rewrite
@@ -57,15 +57,21 @@ def unwrap_state(state: PyTree, like: PyTree) -> PyTree:
 
 def _transplant(state: PyTree, target: PyTree, argument: str) -> PyTree:
     """Every array outside clipx's own must find its place, so that nothing is lost in silence."""
-    given = collections.defaultdict(list)
-    for place, x in zip(_places(state), jax.tree.leaves(state), strict=True):
-        if place is not None:
-            given[place].append(x)
+    chains = _chain_names(state) | _chain_names(target)
+    ours, theirs = _places(state, chains), _places(target, chains)
+    if not (any(label for label, _, _ in ours) and any(label for label, _, _ in theirs)):
+        # Only one side names its parts. That is no obstacle, unless two of them look alike.
+        counts = collections.Counter(place for _, place in {entry[:2] for entry in ours + theirs})
+        ours, theirs = (
+            [(label * (counts[place] > 2), place, i) for label, place, i in side]
+            for side in (ours, theirs)
+        )
+    given, arrays = collections.defaultdict(list), jax.tree.leaves(state)
+    for label, place, i in ours:
+        given[label + place].append(arrays[i])
 
     flat, structure = jax.tree.flatten(target)
-    for i, place in enumerate(_places(target)):
-        if place is None:
-            continue
+    for place, i in ((label + place, i) for label, place, i in theirs):
         if not given[place]:
             raise ValueError(
                 f"`state` has no {place!r}, which `{argument}` needs. Pass the optimizer state "
@@ -83,23 +89,44 @@ def _transplant(state: PyTree, target: PyTree, argument: str) -> PyTree:
     return jax.tree.unflatten(structure, flat)
 
 
-def _places(state: PyTree) -> list[str | None]:
-    """A name for each array that chains and wrappers do not change, or None for clipx's own."""
+def _places(state: PyTree, chains: set[str]) -> list[tuple[str, str, int]]:
+    """For each array that is not clipx's own: its part of a named chain, a name that chains and
+    wrappers do not change, and its index among the leaves. Parts of a chain come in their order.
+    """
     own = object()
-    marked = jax.tree.leaves(rewrite(state, lambda *_: own))
-    paths, _, _ = flatten_with_paths(state, is_leaf=lambda _: False)
-    return [None if x is own else _place(path) for path, x in zip(paths, marked, strict=True)]
+    paths, flat, _ = flatten_with_paths(rewrite(state, lambda *_: own), is_leaf=lambda _: False)
+    # A chain restored without its types is a dict, where "10" would come before "2".
+    order = sorted(range(len(paths)), key=lambda i: [(len(k) * k.isdigit(), k) for k in paths[i]])
+    return [(*_place(paths[i], chains), i) for i in order if flat[i] is not own]
 
 
-def _place(path: Path) -> str:
+def _place(path: Path, chains: set[str]) -> tuple[str, str]:
+    outer = list(itertools.takewhile(lambda key: _nests(key) or key in chains, path))
     kept: list[str] = []
-    runs = itertools.groupby(path, lambda key: key.isdigit() or key in _INNER)
-    for i, (nesting, run) in enumerate(runs):
+    for nesting, run in itertools.groupby(path[len(outer) :], _nests):
         keys = list(run)
         # Other numbers, as in `mu/layers/0`, belong to the parameter's name.
-        if not (nesting and (i == 0 or _INNER.intersection(keys))):
+        if not (nesting and _INNER.intersection(keys)):
             kept += keys
-    return "/".join(kept)
+    return "".join(f"{key}/" for key in outer if not _nests(key)), "/".join(kept)
+
+
+def _nests(key: str) -> bool:
+    return key.isdigit() or key in _INNER
+
+
+def _chain_names(state: PyTree) -> set[str]:
+    """The keys of dicts that hold optimizers' states, as `optax.named_chain` makes them."""
+
+    def is_state(node: Any) -> bool:
+        return isinstance(node, tuple) and hasattr(node, "_fields")
+
+    names = set()
+    for keys, node in jax.tree.leaves_with_path(state, is_leaf=is_state):
+        if is_state(node):
+            names |= {key_text(key) for key in keys if isinstance(key, jax.tree_util.DictKey)}
+            names |= _chain_names([getattr(node, key) for key in _INNER.intersection(node._fields)])
+    return {name for name in names if not _nests(name)}
 
 
 def _like(x: Any, template: Any) -> Any:
