@@ -22,6 +22,7 @@ from clipx._readers.metrics import metrics, reset_metrics, was_skipped
 from clipx._readers.migrate import unwrap_state, wrap_state
 from clipx._readers.reporter import Reporter
 from clipx._readers.summary import Summary, summary
+from clipx._readers.train_state import apply_gradients
 from clipx._wrappers.accumulate import accumulate, reset_accumulation
 from clipx._wrappers.by_rule import SkipRule, skip_if
 from clipx._wrappers.guard import guard
@@ -43,6 +44,7 @@ __all__ = [
     "adagc",
     "adaptive_grad_clip",
     "all_finite",
+    "apply_gradients",
     "autoclip",
     "check_finite",
     "clamp",

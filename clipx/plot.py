@@ -72,15 +72,16 @@ def heatmap(
     In a long history, a column covers several steps and shows the worst of them.
     """
     timeline = fetch_timeline(state, "plot.heatmap")
-    found, measured = _source(timeline, per_leaf=True)
+    _source(timeline, per_leaf=True)
+    if (rows := timeline.rows(Namer(params))) is None:
+        raise ValueError("The recorded tree has no leaves to plot.")
+    row_names, row_norms, measured = rows
     depth = None if depth is None else validate.size("depth", depth, 1)
     groups: dict[str, list[int]] = {}
-    for i, name in enumerate(Namer(params)(found)):
+    for i, name in enumerate(row_names):
         groups.setdefault("/".join(name.split("/")[:depth]), []).append(i)
-    if not groups:
-        raise ValueError("The recorded tree has no leaves to plot.")
     names, steps = sorted(groups, key=_natural), timeline.steps[measured]
-    squares = found.row_norms[measured].astype(np.float64) ** 2
+    squares = row_norms[measured] ** 2
     grid = np.sqrt([squares[:, groups[name]].sum(1) for name in names])
     firsts = np.arange(0, len(steps), -(-len(steps) // _MOST_COLUMNS))
     grid = np.maximum.reduceat(grid, firsts, axis=1)

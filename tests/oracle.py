@@ -72,17 +72,19 @@ def adagc(steps, ratio=1.04, decay=0.99, warmup=100, max_norm=1.0):
 
 def skip_spikes(steps, window=128, sigma=6.0):
     """Whether each step is skipped. A step is a norm, or a norm and a loss."""
-    kept, in_a_row, out = [], 0, []
+    kept, stored, skips, out = [], 0, 0, []
     for now in np.reshape(steps, (len(steps), -1)):
         spike = False
         if np.isfinite(now).all() and len(kept) >= max(2, window // 2):
             mean, deviation = np.mean(kept, 0), np.std(kept, 0)
-            spike = (now > mean + sigma * np.maximum(deviation, 1e-3 * np.abs(mean))).any()
+            floor = np.maximum(1e-3 * np.abs(mean), [0, 2.0**-23][: len(now)])
+            spike = (now > mean + sigma * np.maximum(deviation, floor)).any()
         out.append(spike or not np.isfinite(now).all())
-        if not out[-1]:
-            kept, in_a_row = [*kept, now][-window:], 0
-        elif spike and (in_a_row := in_a_row + 1) == max(3, window // 4):
-            kept, in_a_row = [], 0
+        if not out[-1] and now[0] > 0:
+            kept, stored = [*kept, now][-window:], stored % window + 1
+            skips = max(skips - (stored % min(32, window) == 0), 0)
+        elif spike and (skips := skips + 1) == max(3, window // 4):
+            kept, stored, skips = [], 0, 0
     return np.array(out)
 
 

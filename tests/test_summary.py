@@ -13,7 +13,7 @@ PLAIN, ONES = optax.identity(), np.ones(100)
 
 def summarize(grads, tx=None):
     _, _, state = scan(tx or clipx.guard(PLAIN, 1e9, history=100), grads)
-    report = clipx.summary(state, grads)
+    report = clipx.summary(state, dict.fromkeys(grads, 0.0))
     return dict(report.facts), " ".join(report.advice)
 
 
@@ -122,3 +122,10 @@ def test_an_ensemble_must_be_picked_from():
     tx = clipx.guard(PLAIN)
     with pytest.raises(ValueError, match="2 different runs"):
         clipx.summary(jax.vmap(lambda g: tx.update(g, tx.init(g))[1])(array([1, 2])))
+
+
+def test_a_leaf_of_a_second_guard_is_named():
+    guards = {key: clipx.guard(PLAIN, None, history=100) for key in "ab"}
+    growing = np.concatenate([ONES[:90], np.geomspace(10, 1e5, 9), [NAN]])
+    facts, _ = summarize({"a": ONES, "b": growing}, optax.partition(guards, {"a": "a", "b": "b"}))
+    assert facts["Growth before step 99"].startswith("1e+05x 'b'")

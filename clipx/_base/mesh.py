@@ -80,6 +80,14 @@ def replicate(x: Array) -> Array:
     return jax.sharding.reshard(x, NamedSharding(sharding.mesh, PartitionSpec()))
 
 
+def split_like(x: Array, like: Array) -> Array:
+    """`x` with the explicit sharding of `like`, if that has one."""
+    ours, theirs = jax.typeof(x).sharding, jax.typeof(like).sharding
+    if ours == theirs or not theirs.mesh.explicit_axes:
+        return x
+    return jax.sharding.reshard(x, theirs)
+
+
 def _is_manual(axis: Any) -> bool:
     try:
         jax.lax.axis_size(axis)

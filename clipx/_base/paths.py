@@ -10,6 +10,8 @@ import optax
 from clipx._base.types import PyTree
 
 Path: TypeAlias = tuple[str, ...]
+# Flax keeps fp8 scales under this key, beside "params". Their "gradient" is their next value.
+FP8_COLLECTION = "_overwrite_with_gradient"
 
 
 def is_hole(node: Any) -> bool:

@@ -12,6 +12,8 @@ import optax
 
 from clipx._base.types import Transformation, is_traced
 
+MOST_SLOTS = 10_000_000
+
 
 def static(value: int) -> int:
     """A default that `optax.inject_hyperparams` leaves alone: it traces every Python int."""
@@ -62,6 +64,23 @@ def size(name: str, value: Any, least: int) -> int:
     _untraced(name, value)
     integer(name, value, least)
     return int(jax.device_get(value))
+
+
+def slots(name: str, value: Any, least: int, bytes_each: int) -> int:
+    """Checks the length of a buffer in the state, which takes at least `bytes_each` for a slot."""
+    _untraced(name, value)
+    number(name, value, f"an integer of at least {least}", lambda x: x >= least)
+    if (count := float(jax.device_get(value))) > MOST_SLOTS:
+        raise ValueError(
+            f"`{name}` must be at most {MOST_SLOTS:,}, got {value}, which would take at least "
+            f"{count * bytes_each:,.0f} bytes on each device."
+        )
+    return size(name, value, least)
+
+
+def flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"`{name}` must be True or False, got {value!r}.")
 
 
 def order(value: Any) -> float:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from clipx._base import dtypes, validate
-from clipx._base.types import Array, PyTree, Transformation
+from clipx._base.types import Array, Limit, PyTree, Transformation
 from clipx._base.validate import static
 from clipx._clips.by_threshold import Threshold, adaptive
 from clipx._core.scope import Scope
@@ -17,6 +17,7 @@ def autoclip(
     percentile: float = 10,
     *,
     window: int = static(1000),
+    max_norm: Limit | None = None,
     name: str = "clip",
     mask: PyTree = None,
     specs: PyTree = None,
@@ -26,6 +27,9 @@ def autoclip(
     At the default, about nine steps in ten are clipped. Unlike the paper's, the history is the
     last `window` finite, non-zero norms.
 
+    Set `max_norm`, a fixed limit besides. Without it the first step is never clipped, and a huge
+    first gradient can freeze Adam for the rest of the run.
+
     >>> tx = clipx.autoclip(50)
     >>> state = tx.init(jnp.zeros(()))
     >>> for norm in (4.0, 2.0, 8.0):
@@ -34,14 +38,17 @@ def autoclip(
     4.0
     """
     validate.number("percentile", percentile, "from 0 to 100", lambda x: 0 <= x <= 100)
-    window = validate.size("window", window, 1)
+    window = validate.slots("window", window, 1, 4)
+    if max_norm is not None:
+        validate.limit("max_norm", max_norm)
 
     def init(_: Array) -> PyTree:
         # Empty slots hold inf, so that they sort last.
         return {"norms": jnp.full(window, jnp.inf, jnp.float32), "position": jnp.int32(0)}
 
     rule = Threshold(init, functools.partial(_update, percentile))
-    return adaptive(Recorder("autoclip", name), Scope(mask, None, specs), rule)
+    cap = jnp.inf if max_norm is None else max_norm
+    return adaptive(Recorder("autoclip", name), Scope(mask, None, specs), rule, cap=cap)
 
 
 @jax.jit

@@ -77,7 +77,7 @@ def clip_transformation(
         updates: PyTree, state: Any, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, State]:
         leaves = scope.of_updates(updates)
-        state = recorder.open(state, leaves)
+        state = recorder.open(state, leaves, lambda: start(leaves))
         outcome = act(leaves, state, params)
         record = count_step(state.record, outcome.clipped, outcome.finite)
         record = revise(record, outcome.per_leaf, **outcome.scalars)

@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from clipx._base import dtypes, mesh, platform, validate
+from clipx._base import dtypes, mesh, validate
 from clipx._base.types import Array, Limit, PyTree, Transformation, is_traced
 from clipx._clips import base
 from clipx._clips.base import Outcome, limit_at
 from clipx._core.norms import norms_along
 from clipx._core.rescale import clip_factor, rescale, usable_limit
 from clipx._core.scope import Leaves, Scope
+from clipx._core.select import count_either
 from clipx._record import State
 from clipx._record.write import Recorder
 
@@ -110,21 +111,4 @@ def _bound(x: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
     bounded = jnp.clip(wide, lower, upper)
     # A minimum flushes subnormals, and so does any select that the compiler can turn into one.
     result = jnp.where((bounded < wide) | (bounded > wide), bounded.astype(x.dtype), x)
-    low, high = wide < lower, wide > upper
-    if x.ndim and x.shape[-1] < 2**31 and jax.device_count() == 1:
-        return result, platform.choose(low, high, cpu=_tally_pair, other=_tally_either)
-    return result, _tally_either(low, high)
-
-
-def _tally_either(low: Array, high: Array) -> Array:
-    return count_true(low | high, ())
-
-
-def _tally_pair(low: Array, high: Array) -> Array:
-    """XLA on CPU stores the whole input of a plain sum, but fuses that of a sum of pairs.
-
-    Seen on jax 0.10 to 0.12. The `methods` benchmark shows scratch memory if this is still needed.
-    """
-    flags, zeros = (low.astype(jnp.int32), high.astype(jnp.int32)), (jnp.int32(0), jnp.int32(0))
-    rows = jax.lax.reduce(flags, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), (low.ndim - 1,))
-    return count_true(rows[0] + rows[1], ())
+    return result, count_either(wide < lower, wide > upper)

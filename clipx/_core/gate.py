@@ -17,8 +17,13 @@ import optax
 
 from clipx._base import dtypes
 from clipx._base.types import Array, PyTree, Transformation, is_traced
+from clipx._core.select import select, zero_unless
 
 Step: TypeAlias = Callable[[], tuple[PyTree, PyTree]]
+_WRITES_TO_REF = (
+    "The inner optimizer keeps state in a `jax.Ref`, which a skipped step cannot hold back. "
+    "Return the new value in its state instead."
+)
 
 
 class SelfGating(optax.GradientTransformationExtraArgs):
@@ -31,19 +36,22 @@ def gate(
     ok: Array, inner: Transformation, updates: PyTree, state: PyTree, params: PyTree, extra: Any
 ) -> tuple[PyTree, PyTree]:
     """`inner.update` if `ok`. Otherwise zeros, and `state` bit for bit."""
-    if isinstance(inner, SelfGating):
-        return inner.update_if(ok, updates, state, params, extra)
+    # `_replace` makes a copy without `update_if`, whose new `update` must then be the one to run.
+    if update_if := getattr(inner, "update_if", None):
+        return update_if(ok, updates, state, params, extra)
+    if any(isinstance(x, jax.Ref) for x in jax.tree.leaves(state)):
+        raise ValueError(_WRITES_TO_REF)
 
     def step() -> tuple[PyTree, PyTree]:
         new_updates, new_state = inner.update(updates, state, params, **extra)
         return new_updates, cast_like(new_state, state)
 
-    if is_traced(ok):
+    if any(map(is_traced, [ok, *jax.tree.leaves(updates)])):
         try:
             return select_early(ok, step, state)
         except (_CannotReplay, jax.errors.ConcretizationTypeError):
             pass
-    return select_late(ok, step, state)
+    return select_late(ok, *step(), state)
 
 
 def cast_like(new: PyTree, old: PyTree) -> PyTree:
@@ -64,13 +72,20 @@ def cast_like(new: PyTree, old: PyTree) -> PyTree:
                 f"{np.shape(x)}. Is the gradient unlike the tree given to `init`?"
             )
         dtype = dtypes.dtype_of(like)
+        if dtypes.is_inexact(x) > dtypes.is_inexact(like):
+            raise ValueError(
+                f"The inner state {jax.tree_util.keystr(path)} went from {dtype} to "
+                f"{dtypes.dtype_of(x)}, and would be truncated to be held back. Make it a float in "
+                "`init`, as in `0.0` instead of `0`."
+            )
         return x if dtypes.dtype_of(x) == dtype else jnp.asarray(x).astype(dtype)
 
     return jax.tree.map_with_path(cast, new, old)
 
 
-def select_late(ok: Array, step: Step, state: PyTree) -> tuple[PyTree, PyTree]:
-    updates, new_state = step()
+def select_late(
+    ok: Array, updates: PyTree, new_state: PyTree, state: PyTree
+) -> tuple[PyTree, PyTree]:
     new, structure = jax.tree.flatten(new_state)
     old = jax.tree.leaves(state)
     changed = [i for i in range(len(old)) if new[i] is not old[i]]
@@ -92,9 +107,11 @@ def select_early(ok: Array, step: Step, state: PyTree) -> tuple[PyTree, PyTree]:
 
     traced, (_, shapes) = jax.make_jaxpr(changes, return_shape=True)()
     try:
-        from clipx._core.replay import replay_selecting
+        from clipx._core import replay
 
-        outputs = replay_selecting(traced, ok, [old[i] for i in changed])
+        if replay.writes_to_ref(traced):
+            raise ValueError(_WRITES_TO_REF)
+        outputs = replay.replay_selecting(traced, ok, [old[i] for i in changed])
     except (AttributeError, ImportError, TypeError) as error:
         warnings.warn(
             f"clipx could not fuse the skip into this optimizer on jax {jax.__version__} "
@@ -108,24 +125,10 @@ def select_early(ok: Array, step: Step, state: PyTree) -> tuple[PyTree, PyTree]:
     return zero_unless(ok, updates), new_state
 
 
-def zero_unless(ok: Array, updates: PyTree) -> PyTree:
-    flat, structure = jax.tree.flatten(updates)
-    real = [i for i, x in enumerate(flat) if dtypes.dtype_of(x) != jax.dtypes.float0]
-    for i, x in zip(real, _zero_unless(ok, [flat[i] for i in real]), strict=True):
-        flat[i] = x
-    return jax.tree.unflatten(structure, flat)
-
-
 class _CannotReplay(Exception):
     pass
 
 
 @jax.jit
 def _select(ok: Array, new: list[Array], old: list[Array]) -> list[Array]:
-    return [jnp.where(ok, x, y) for x, y in zip(new, old, strict=True)]
-
-
-@jax.jit
-def _zero_unless(ok: Array, values: list[Array]) -> list[Array]:
-    # Never `ok * x`: 0 * NaN is NaN.
-    return [jnp.where(ok, x, np.zeros((), x.dtype)) for x in values]
+    return [select(ok, x, y) for x, y in zip(new, old, strict=True)]

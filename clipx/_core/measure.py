@@ -58,6 +58,10 @@ def _identities(leaves: Leaves) -> list[tuple[int, Layout]]:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def row_norms(values: list[Array], layouts: tuple[Layout, ...], ord: float) -> Norms:
+    return _with_finite_derivative(values, layouts, ord)
+
+
+def _row_norms(values: list[Array], layouts: tuple[Layout, ...], ord: float) -> Norms:
     if not values:
         return zero_norms((1,), ord)
     dtype = dtypes.sum_dtype(values)
@@ -84,6 +88,19 @@ def row_norms(values: list[Array], layouts: tuple[Layout, ...], ord: float) -> N
         return jnp.unstack(mesh.psum(both, axes), axis=1)
 
     return from_power_sums(values, sums, both_sums, ord, dtype)
+
+
+_with_finite_derivative = jax.custom_jvp(_row_norms, nondiff_argnums=(1, 2))
+
+
+@_with_finite_derivative.defjvp
+def _row_norms_jvp(
+    layouts: tuple[Layout, ...], ord: float, primals: Any, tangents: Any
+) -> tuple[Norms, Norms]:
+    """The derivative is taken with zeros for NaN and Inf, or a skipped step would make it NaN."""
+    finite = [jnp.where(jnp.isfinite(x), x, np.zeros((), x.dtype)) for x in primals[0]]
+    _, tangent = jax.jvp(lambda xs: _row_norms(xs, layouts, ord), (finite,), tangents)
+    return _with_finite_derivative(*primals, layouts, ord), tangent
 
 
 def _row_axes(x: Array, layout: Layout) -> tuple[int, ...]:

@@ -59,6 +59,9 @@ class Norms:
     def times(self, factor: Any) -> "Norms":
         return Norms(self.total, self.scale * factor, self.ord)
 
+    def zero_unless(self, ok: Array) -> "Norms":
+        return Norms(jnp.where(ok, self.total, 0), jnp.where(ok, self.scale, 1), self.ord)
+
     def take(self, rows: np.ndarray) -> "Norms":
         if np.array_equal(rows, np.arange(len(self.total))):
             return self

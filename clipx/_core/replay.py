@@ -8,16 +8,38 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
-from clipx._base.types import Array
+from clipx._base import dtypes
+from clipx._base.types import Array, is_traced
+from clipx._core.select import constant_unless, select
+
+
+def opened(traced: Any) -> tuple[Any, list[Any]]:
+    """The equations of a traced program, and the values of its constants."""
+    # Older releases wrap the two in a `ClosedJaxpr`. In newer ones a jaxpr holds its constants.
+    jaxpr = traced if isinstance(traced, core.Jaxpr) else traced.jaxpr
+    return jaxpr, list(getattr(traced, "consts", ()))
+
+
+def writes_to_ref(traced: Any) -> bool:
+    """Whether the program changes a `jax.Ref` that it did not create."""
+    jaxpr, constants = opened(traced)
+    writes = any(
+        type(effect).__name__ in ("WriteEffect", "AccumEffect") for effect in jaxpr.effects
+    )
+    return writes and any(isinstance(x, jax.Ref) for x in constants)
 
 
 def replay_selecting(traced: Any, ok: Array, old: Sequence[Any]) -> list[Any]:
     """Evaluates `traced`, with its first outputs replaced by `old` unless `ok`."""
-    jaxpr = traced.jaxpr
-    values = dict(zip(jaxpr.constvars, traced.consts, strict=True))
+    jaxpr, constants = opened(traced)
+
+    def shielded(x: Any) -> Any:
+        varies = is_traced(x) and not isinstance(x, jax.Ref) and dtypes.is_inexact(x)
+        return y if varies and jax.typeof(y := constant_unless(ok, x)) == jax.typeof(x) else x
+
+    values = dict(zip(jaxpr.constvars, map(shielded, constants), strict=True))
     slots = {v: i for i, v in enumerate(jaxpr.outvars[: len(old)]) if isinstance(v, core.Var)}
     selected = {}
 
@@ -28,14 +50,14 @@ def replay_selecting(traced: Any, ok: Array, old: Sequence[Any]) -> list[Any]:
         for var, x in zip(eqn.outvars, bind(eqn, [read(v) for v in eqn.invars]), strict=True):
             values[var] = x
             if (slot := slots.get(var)) is not None:
-                selected[slot] = jnp.where(ok, x, old[slot])
+                selected[slot] = select(ok, x, old[slot])
                 # Later equations were traced for this type, sharding and manual axes included.
                 if jax.typeof(selected[slot]) == jax.typeof(x):
-                    values[var] = selected[slot]
+                    values[var] = shielded(selected[slot])
 
     outputs = [read(var) for var in jaxpr.outvars]
     for slot, before in enumerate(old):
-        outputs[slot] = selected[slot] if slot in selected else jnp.where(ok, outputs[slot], before)
+        outputs[slot] = selected[slot] if slot in selected else select(ok, outputs[slot], before)
     return outputs
 
 

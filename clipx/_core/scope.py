@@ -4,11 +4,10 @@ A row is a leaf, or one layer of a stacked leaf. Every per-leaf quantity is one 
 """
 
 import contextlib
-import contextvars
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +17,7 @@ import numpy as np
 from clipx._base import dtypes, mesh, validate
 from clipx._base.paths import Path, flatten_with_paths, is_hole, leaf_names, look_up, trained_part
 from clipx._base.types import Array, PyTree, is_traced
+from clipx._core import inherited
 
 
 class Layout(NamedTuple):
@@ -125,12 +125,6 @@ class Leaves:
         return [table[name] for name in self.names]
 
 
-# Settings of the enclosing wrappers, by argument and then by leaf name.
-_inherited: contextvars.ContextVar[Mapping[str, Mapping[str, Any]]] = contextvars.ContextVar(
-    "clipx_inherited"
-)
-
-
 @dataclasses.dataclass(frozen=True)
 class Scope:
     """The `mask`, `stacked` and `specs` arguments of one transformation."""
@@ -149,21 +143,20 @@ class Scope:
     @contextlib.contextmanager
     def handed_down(self, tree: PyTree) -> Iterator[None]:
         """Makes `specs` and `stacked` the defaults of whatever runs inside."""
-        settings = dict(_inherited.get({}))
+        settings = {}
         for argument in ("specs", "stacked"):
             if getattr(self, argument) is not None:
                 leaves = _candidates(trained_part(tree), strict=False, mask=None)
-                values = self._setting(argument, leaves)
-                settings[argument] = dict(zip(leaves.names, values, strict=True))
-        token = _inherited.set(settings)
-        try:
+                settings[argument] = leaves.names, leaves.values, self._setting(argument, leaves)
+        with inherited.handing_down(settings):
             yield
-        finally:
-            _inherited.reset(token)
 
     def sets(self, argument: str) -> bool:
         """Whether `specs` or `stacked` is given, here or further out."""
-        return getattr(self, argument) is not None or argument in _inherited.get({})
+        return getattr(self, argument) is not None or inherited.is_set(argument)
+
+    def on_any_device(self, flag: Array, updates: PyTree) -> Array:
+        return self.shared_scalar("flag", flag.astype(jnp.float32), updates) > 0
 
     def shared_scalar(self, argument: str, value: Any, updates: PyTree) -> Array:
         """A scalar passed to `update`, as a float32 that is the same on all devices."""
@@ -176,8 +169,8 @@ class Scope:
 
     def _setting(self, argument: str, leaves: Leaves) -> list[Any]:
         if getattr(self, argument) is None:
-            table = _inherited.get({}).get(argument, {})
-            return [table.get(name) for name in leaves.names]
+            pairs = zip(leaves.names, leaves.values, strict=True)
+            return [inherited.look_up(argument, name, x) for name, x in pairs]
         if argument == "specs":
             return leaves.look_up(argument, self.specs, is_leaf=mesh.is_spec)
         return _flags(argument, self.stacked, leaves)

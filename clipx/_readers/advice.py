@@ -5,6 +5,11 @@ from collections.abc import Sequence
 from clipx._record.fields import Fields
 from clipx._record.find import RecordView
 
+_OPTIMIZER = (
+    "Check its learning-rate schedule, its `eps` and any `value=` that it reads, and clip the "
+    "gradient so that its square stays in range."
+)
+
 
 def at_floor(record: RecordView) -> bool:
     """Whether `record` is that of a loss scale that can go no lower."""
@@ -19,15 +24,32 @@ def floor_advice(record: RecordView) -> str:
     )
 
 
+def damage_advice(*, protected: bool) -> str:
+    """What to do about non-finite weights or moments, in a run with or without a skip."""
+    if not protected:
+        return "Restore a checkpoint, and wrap the optimizer in `clipx.guard`."
+    return (
+        "The skip let only finite gradients through, so the optimizer made these values, unless "
+        "they were there from the start or came in through a leaf that it does not check. "
+        f"{_OPTIMIZER} Restore a checkpoint, and pass `check_updates=True` to refuse such steps."
+    )
+
+
 def marks_every_leaf(bad: Sequence[str], names: Sequence[str], dead: Sequence[str] = ()) -> bool:
     """Whether `bad` holds every leaf that has a gradient. `dead` holds those that have none."""
     return len(bad) > 1 and set(names) <= {*bad, *dead}
 
 
 def nonfinite_advice(
-    step: int, bad: Sequence[str], names: Sequence[str], dead: Sequence[str] = ()
+    record: RecordView, bad: Sequence[str], names: Sequence[str], dead: Sequence[str] = ()
 ) -> str:
-    """Where to look, given the leaves that were non-finite at `step`."""
+    """Where to look, given the leaves that were non-finite when the longest streak began."""
+    step = f"at step {record.longest_start}" if record.longest_start >= 0 else "where it happened"
+    if not bad and record.meaning.unmarked == "updates":
+        return (
+            f"The gradient was finite {step}, so the optimizer made the NaN or Inf. {_OPTIMIZER} "
+            "A refused step does not advance its schedule, so a bad value there is met again."
+        )
     if not bad or len(names) == 1:
         where = "Check the loss and the batch"
     elif marks_every_leaf(bad, names, dead):
@@ -41,4 +63,4 @@ def nonfinite_advice(
             "nearest the loss. Look just after it for an infinite derivative (sqrt, log, a norm or "
             "a division at zero)"
         )
-    return f"{where} at step {step}, or replay that step with `jax_debug_nans`."
+    return f"{where} {step}, or replay that step with `jax_debug_nans`."

@@ -5,11 +5,19 @@ import itertools
 
 import numpy as np
 
-from clipx._readers.advice import at_floor, floor_advice, marks_every_leaf, nonfinite_advice
+from clipx._readers.advice import (
+    at_floor,
+    damage_advice,
+    floor_advice,
+    marks_every_leaf,
+    nonfinite_advice,
+)
+from clipx._readers.fetch import Run
 from clipx._readers.history import ADD_HISTORY, Timeline, timeline_of
 from clipx._readers.rows import Namer, listing, nonfinite_rows, quoted
 from clipx._record.fields import Fields
 from clipx._record.find import RecordView, walk
+from clipx._record.relearning import relearned_at
 from clipx._record.streaks import still_going
 
 _NEARLY_ALWAYS = 0.9
@@ -26,7 +34,8 @@ class Findings:
     exploded: bool = False
 
 
-def examine(roots: list[RecordView], namer: Namer) -> Findings:
+def examine(run: Run, namer: Namer) -> Findings:
+    roots = run.roots
     out, timeline = Findings(), timeline_of(roots)
     records = list(walk(roots))
     counted = [f for f in records if f.meaning.counts_calls]
@@ -51,8 +60,13 @@ def examine(roots: list[RecordView], namer: Namer) -> Findings:
     else:
         _percentiles(out, timeline)
         dead = _leaves(out, timeline, namer, worst)
+    protected = any(found.skips for found in checks)
+    damage = run.damage.describe(suspicious=any(found.streak for found in checks))
+    if damage:
+        out.facts.append(("Damage", "\n".join(damage)))
+        out.advice.append(damage_advice(protected=protected))
     if worst is not None:
-        _nonfinite(out, worst, namer(worst), dead, protected=any(f.skips for f in checks))
+        _nonfinite(out, worst, namer(worst), dead, protected=protected, damaged=bool(damage))
     for found in records:
         if found.meaning.fixed_limit and not out.exploded:
             _tight_limit(out, found, timeline)
@@ -66,6 +80,16 @@ def _counts(out: Findings, found: RecordView) -> None:
         label, text = found.meaning.tally(found)
         named = found.meaning.counts_calls
         out.facts.append((f"{label} [{quoted(found.name)[1:-1]}]" if named else label, text))
+    if "stored" in found.meaning.fetched:
+        window = found.statistics["stored"].shape[-1]
+        step = relearned_at(int(found.statistics["position"]), window, int(found.step))
+        if step is not None:
+            out.facts.append((f"Gave up [{quoted(found.name)[1:-1]}]", f"at step {step}"))
+            out.advice.append(
+                f"At step {step}, {quoted(found.name)} gave up skipping: spikes had become so "
+                "frequent that it took them for the new normal, and it trained on what came next. "
+                "If that data was bad, go back to a checkpoint from before it."
+            )
     if at_floor(found) and found.overflow_steps:
         out.advice.append(floor_advice(found))
 
@@ -91,10 +115,10 @@ def _percentiles(out: Findings, timeline: Timeline) -> None:
 
 def _leaves(out: Findings, timeline: Timeline, namer: Namer, worst: RecordView | None) -> list[str]:
     """Reports on single leaves, and returns those that never had a gradient."""
-    if (source := timeline.with_norms(per_leaf=True)) is None or not (names := namer(source[0])):
+    if (rows := timeline.rows(namer)) is None:
         return []
-    norms = source[0].row_norms.astype(np.float64)
-    usable = source[1] & np.isfinite(norms).all(1)
+    names, norms, measured = rows
+    usable = measured & np.isfinite(norms).all(1)
     norms, steps = norms[usable], timeline.steps[usable]
     _shares(out, norms, names)
     onset = _onset(out, timeline, worst)
@@ -182,20 +206,29 @@ def _explosion(out: Findings, before: np.ndarray, onset: int, *, clips: bool) ->
 
 
 def _nonfinite(
-    out: Findings, found: RecordView, names: list[str], dead: list[str], *, protected: bool
+    out: Findings,
+    found: RecordView,
+    names: list[str],
+    dead: list[str],
+    *,
+    protected: bool,
+    damaged: bool,
 ) -> None:
     start, length = int(found.longest_start), int(found.longest_streak)
     text = f"{length:,} from step {start}" + ", still going" * bool(still_going(found))
     out.facts.append(("Longest non-finite run", text))
     first = nonfinite_rows(found, names)
-    if not first:
-        leaves = "none: only the loss"
+    if not names:
+        leaves = "not recorded"
+    elif not first:
+        leaves = f"none: only the {found.meaning.unmarked}"
     elif marks_every_leaf(first, names, dead):
         leaves = "every leaf" + " that has a gradient" * (len(first) < len(names))
     else:
         leaves = f"{len(first):,} of {len(names):,}: {listing(first, _LEAVES_SHOWN)}"
     out.facts.append((f"Non-finite at step {start}", leaves))
-    out.advice.append(nonfinite_advice(start, first, names, dead))
+    if not damaged:
+        out.advice.append(nonfinite_advice(found, first, names, dead))
     if not protected:
         out.advice.append("No clipx wrapper skipped those steps. Use `clipx.guard`.")
 

@@ -1,26 +1,27 @@
 """Turning a run of non-finite steps into an error that says what to do."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from clipx._base import validate
 from clipx._base.types import PyTree
-from clipx._readers.advice import floor_advice, nonfinite_advice
-from clipx._readers.fetch import fetch
+from clipx._readers.advice import at_floor, damage_advice, floor_advice, nonfinite_advice
+from clipx._readers.fetch import Run, fetch
 from clipx._readers.rows import Namer, listing, nonfinite_rows, row_ids
-from clipx._record.fields import Fields
 from clipx._record.find import RecordView, walk
 from clipx._record.streaks import LATER, still_going
 
 
 class NonFiniteGradientError(FloatingPointError):
-    """A run of non-finite steps was longer than tolerated.
+    """A run of non-finite steps was longer than tolerated, or NaN or Inf got into the run.
 
     Attributes:
-      step: The first step of the run, from 0.
+      step: The first step of the run, from 0, or -1 if it is not known.
       length: The number of steps in it.
       leaves: The names of all leaves that were non-finite during it.
-      protected: Whether clipx skipped those steps.
+      protected: Whether those steps were skipped, and no NaN or Inf was found in the weights or in
+        the optimizer's state.
     """
 
     def __init__(
@@ -42,9 +43,13 @@ def raise_if_nonfinite(state: PyTree, params: PyTree = None, *, tolerate: int = 
     """Raises `NonFiniteGradientError` if any run of bad steps was longer than `tolerate`.
 
     It makes one transfer, so call it as seldom as you like: a run that ended since the last call
-    still counts, until `reset_metrics`. With `params`, the error names the leaves. An overflow
-    under `dynamic_loss_scale` counts only at `min_scale`. Raises `ValueError` if nothing in
-    `state` checks finiteness.
+    still counts, until `reset_metrics`. An overflow under `dynamic_loss_scale` counts only at
+    `min_scale`, or with a non-finite loss. Raises `ValueError` if nothing in `state` checks
+    finiteness.
+
+    It also raises, whatever `tolerate` is, if the weights or the protected optimizer's state hold
+    NaN or Inf. They are reduced on the device. Pass the current `params` to have the weights
+    checked and the leaves named.
 
     >>> tx = clipx.guard(optax.sgd(0.1))
     >>> params = {"w": jnp.zeros(1), "b": jnp.zeros(1)}
@@ -57,57 +62,92 @@ def raise_if_nonfinite(state: PyTree, params: PyTree = None, *, tolerate: int = 
     0 1 ('w',) True
     """
     tolerate = validate.size("tolerate", tolerate, 0)
-    runs = fetch(state, "raise_if_nonfinite")
-    for i, roots in enumerate(runs):
-        check(roots, params, tolerate, f" in run {i} of {len(runs)}" if len(runs) > 1 else "")
+    raise_for(fetch(state, "raise_if_nonfinite", inspect=True, params=params), params, tolerate)
 
 
-def check(roots: list[RecordView], params: PyTree, tolerate: int, where: str = "") -> None:
-    checks = [found for found in walk(roots) if found.checks]
+def raise_for(runs: list[Run], params: PyTree, tolerate: int) -> None:
+    """Raises the error of the first run that failed, and names the others in it."""
+    namer = Namer(params)
+    errors = {i: e for i, run in enumerate(runs) if (e := _error(run, namer, tolerate)) is not None}
+    if errors:
+        first = next(iter(errors.values()))
+        first.args = (first.args[0] + failed_runs(errors, len(runs)),)
+        raise first
+
+
+def failed_runs(errors: Mapping[int, Any], runs: int) -> str:
+    """A line that names every run with an error, if there are several."""
+    each = ", ".join(f"run {i}" + f" (step {e.step})" * (e.step >= 0) for i, e in errors.items())
+    return f"\n{len(errors)} of {runs} runs failed: {each}." if len(errors) > 1 else ""
+
+
+def _error(run: Run, namer: Namer, tolerate: int) -> NonFiniteGradientError | None:
+    checks = [found for found in walk(run.roots) if found.checks]
     if not checks:
         raise ValueError(
             "Nothing in `state` checks finiteness. Add `clipx.guard`, `clipx.skip_nonfinite` or "
             "`clipx.check_finite` to the optimizer, and pass its state."
         )
-    namer = Namer(params)
     named = [(found, namer(found)) for found in checks]
     failed = [pair for pair in named if pair[0].longest_streak > tolerate]
+    suspicious = any(found.streak for found in checks)
+    damage = run.damage.describe(suspicious=suspicious)
+    cure = damage_advice(protected=any(found.skips for found in checks))
     if not failed:
-        return
-    # Damage matters most, then length.
+        if not damage:
+            return None
+        lines = [f"Non-finite values got into the run{run.where}.", *damage, f"Try: {cure}"]
+        leaves = run.damage.bad_weights(suspicious=suspicious)
+        return NonFiniteGradientError("\n".join(lines), leaves=leaves)
+
+    # A streak that nothing skipped matters most, and then the longest.
     found, names = min(failed, key=lambda p: (_protected(p[0], checks), -p[0].longest_streak))
     step, length = int(found.longest_start), int(found.longest_streak)
     first, later = nonfinite_rows(found, names), nonfinite_rows(found, names, LATER)
-    protected, going = _protected(found, checks), still_going(found)
-    what = "gradients" if first else "loss"
     lines = [
-        f"Non-finite {what}{where} for {length} step{'s' * (length != 1)} in a row, from step "
-        f"{step} ({'still going' if going else 'since ended'}; tolerate={tolerate}; "
+        f"Non-finite {'gradients' if first else found.meaning.unmarked}{run.where} for {length} "
+        f"step{'s' * (length != 1)} in a row{f', from step {step}' * (step >= 0)} "
+        f"({'still going' if still_going(found) else 'since ended'}; tolerate={tolerate}; "
         f"recorded by {found.name!r})."
     ]
     if first:
-        hint = " (pass `params` for their names)" if params is None else ""
+        hint = "" if namer.has_names else " (pass `params` for their names)"
         lines.append(
             f"At step {step}, {len(first)} of {len(names)} leaves{hint}: {listing(first)}."
         )
     if later:
         lines.append(f"Later also: {listing(later)}.")
-    lines.append(
-        "The weights were protected: those steps were skipped, and the optimizer state is intact."
-        if protected
-        else "The weights were not protected: check_finite only observes. Unless something else "
-        "skipped those steps, restore a checkpoint and wrap the optimizer in `clipx.guard`."
-    )
-    scaled = found.has(Fields.min_scale)  # It counts only the overflows at its floor.
-    lines.append(f"Try: {floor_advice(found) if scaled else nonfinite_advice(step, first, names)}")
-    raise NonFiniteGradientError("\n".join(lines), step, length, first + later, protected)
+
+    skipped = _protected(found, checks)
+    advice = floor_advice(found) if at_floor(found) else nonfinite_advice(found, first, names)
+    if not skipped:
+        lines.append(
+            "The weights were not protected: check_finite only observes. Unless something else "
+            "skipped those steps, restore a checkpoint and wrap the optimizer in `clipx.guard`."
+        )
+    elif damage:
+        lines.append(f"Those steps were skipped, but the run was not protected. {' '.join(damage)}")
+        advice = cure
+    elif run.damage.weights:
+        lines.append(
+            "The weights were protected: those steps were skipped, and the weights and the "
+            "optimizer's state are finite."
+        )
+    else:
+        lines.append(
+            "Those steps were skipped, and the optimizer's state is finite. Pass the current "
+            "`params` to have the weights checked too."
+        )
+    lines.append(f"Try: {advice}")
+    protected = skipped and not damage
+    return NonFiniteGradientError("\n".join(lines), step, length, first + later, protected)
 
 
 def _protected(found: RecordView, checks: list[RecordView]) -> bool:
     """Whether `found` skips, or a check that does saw the same run in the same leaves."""
 
     def run(record: RecordView) -> tuple[int, int, set[tuple[int, int]]]:
-        rows = itertools.compress(row_ids(record), record.longest_rows)
+        rows = itertools.compress(row_ids(record), record.longest_rows if row_ids(record) else ())
         start, length = record.longest_start, record.longest_streak
         return int(start), int(length), {row[:2] for row in rows}
 

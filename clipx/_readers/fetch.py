@@ -1,4 +1,4 @@
-"""Bringing records to the host: one transfer, and nothing but clipx's own arrays."""
+"""Bringing records to the host: one transfer, and no array as large as a weight."""
 
 import dataclasses
 from typing import Any
@@ -8,11 +8,31 @@ import numpy as np
 
 from clipx._base import mesh
 from clipx._base.types import PyTree, is_traced
+from clipx._readers.damage import Damage, damage_of, survey
 from clipx._record.find import RecordView, find_records, unbox, walk
 
 
-def fetch(state: PyTree, caller: str, *, history: bool = False) -> list[list[RecordView]]:
-    """The records in `state` as NumPy values: one list for each run that `vmap` or `pmap` holds."""
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """The records of one training run on the host. `where` tells it from others in a message."""
+
+    roots: list[RecordView]
+    damage: Damage
+    where: str = ""
+
+
+def fetch(
+    state: PyTree,
+    caller: str,
+    *,
+    history: bool = False,
+    inspect: bool = False,
+    params: PyTree = None,
+) -> list[Run]:
+    """Each run that `state` holds under `vmap`. The replicas of a `pmap` count as one.
+
+    With `inspect`, the same transfer brings the extremes of the weights and the optimizer's arrays.
+    """
     roots = find_records(state)
     records = list(walk(roots))
     for found in records:
@@ -21,27 +41,38 @@ def fetch(state: PyTree, caller: str, *, history: bool = False) -> list[list[Rec
     parts = [(f.scalars, f.per_leaf, f.notes, f.statistics) for f in records]
     if any(is_traced(x) for x in jax.tree.leaves(parts)):
         raise TypeError(f"`{caller}` reads on the host. Call it outside `jit`, on the new state.")
-    parts = jax.device_get(jax.tree.map(_addressable, parts))
-    for found, part in zip(records, jax.tree.map(np.asarray, parts), strict=True):
-        found.scalars, found.per_leaf, found.notes, found.statistics = part
-
-    shapes = {np.shape(x) for found in records for x in found.scalars.values()}
+    parts = jax.tree.map(_addressable, parts)
+    shapes = {np.shape(x) for scalars, *_ in parts for x in scalars.values()}
     if len(shapes) > 1:
         raise ValueError(f"`state` mixes runs of the batch shapes {sorted(shapes)}. Pass one.")
-    return [_member(roots, index) for index in np.ndindex(shapes.pop() if shapes else ())]
+    shape = shapes.pop() if shapes else ()
+
+    # A TrainState holds its weights.
+    weights = getattr(state, "params", None) if params is None else params
+    surveyed = survey(roots, weights, shape) if inspect else [{}, {}, {}]
+    parts, surveyed = jax.tree.map(np.asarray, jax.device_get((parts, surveyed)))
+    for found, part in zip(records, parts, strict=True):
+        found.scalars, found.per_leaf, found.notes, found.statistics = part
+
+    indices = list(np.ndindex(shape))
+    first = indices[0]
+    if all(
+        x[i].tobytes() == x[first].tobytes() for x in jax.tree.leaves(parts) for i in indices[1:]
+    ):
+        return [Run(_member(roots, first), damage_of(surveyed, indices))]
+    return [
+        Run(_member(roots, index), damage_of(surveyed, [index]), f" in run {i} of {len(indices)}")
+        for i, index in enumerate(indices)
+    ]
 
 
-def fetch_one(state: PyTree, caller: str, *, history: bool = False) -> list[RecordView]:
-    """The records of a single run. The replicas of a `pmap` count as one."""
-    first, *others = fetch(state, caller, history=history)
-    for other in others:
-        for ours, theirs in zip(walk(first), walk(other), strict=True):
-            pairs = zip(ours.scalars.values(), theirs.scalars.values(), strict=True)
-            if not all(np.array_equal(x, y, equal_nan=True) for x, y in pairs):
-                raise ValueError(
-                    f"`state` holds {len(others) + 1} different runs, and `{caller}` reads one. "
-                    "Pick it with `jax.tree.map(lambda x: x[i], state)`."
-                )
+def fetch_one(state: PyTree, caller: str, **options: Any) -> Run:
+    first, *others = fetch(state, caller, **options)
+    if others:
+        raise ValueError(
+            f"`state` holds {len(others) + 1} different runs, and `{caller}` reads one. "
+            "Pick it with `jax.tree.map(lambda x: x[i], state)`."
+        )
     return first
 
 

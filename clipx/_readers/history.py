@@ -8,7 +8,7 @@ import numpy as np
 
 from clipx._base.types import PyTree
 from clipx._readers.fetch import fetch_one
-from clipx._readers.rows import Namer
+from clipx._readers.rows import Namer, row_ids
 from clipx._record.fields import Fields
 from clipx._record.find import RecordView, find_records, refused, walk, with_reached
 from clipx._record.ring import read_rows
@@ -36,6 +36,26 @@ class Timeline:
                 return found, reached
         return None
 
+    def rows(self, namer: Namer) -> tuple[list[str], np.ndarray, np.ndarray] | None:
+        """The names of all rows, their norms by step, and the steps on which all were measured.
+
+        Guards side by side, as in `optax.partition`, each see some of the rows. A row's norms come
+        from the outermost record that has them.
+        """
+        columns: dict[tuple[int, int, int], tuple[str, np.ndarray]] = {}
+        measured = np.ones(len(self.steps), bool)
+        for found, reached in self.records():
+            if found.has(Fields.row_norms):
+                seen = {key[:2] for key in columns}
+                rows = zip(row_ids(found), namer(found), found.row_norms.T, strict=False)
+                if new := {key: (name, x) for key, name, x in rows if key[:2] not in seen}:
+                    columns |= new
+                    measured &= reached
+        if not columns:
+            return None
+        names, norms = zip(*columns.values(), strict=True)
+        return namer.unique(list(names)), np.stack(norms, 1).astype(np.float64), measured
+
     @property
     def skipped(self) -> np.ndarray:
         return np.zeros(len(self.steps), bool) | refused(self.roots)
@@ -59,11 +79,6 @@ def history(state: PyTree, params: PyTree = None) -> dict[str, np.ndarray]:
     return result
 
 
-def fetch_records(state: PyTree, caller: str, *, history: bool = False) -> list[RecordView]:
-    require_records(state)
-    return fetch_one(state, caller, history=history)
-
-
 def require_records(state: PyTree) -> None:
     if not find_records(state):
         raise ValueError(
@@ -73,7 +88,8 @@ def require_records(state: PyTree) -> None:
 
 
 def fetch_timeline(state: PyTree, caller: str) -> Timeline:
-    timeline = timeline_of(fetch_records(state, caller, history=True))
+    require_records(state)
+    timeline = timeline_of(fetch_one(state, caller, history=True).roots)
     if timeline is None:
         raise ValueError(f"`state` keeps no history. {ADD_HISTORY}")
     return timeline
@@ -91,7 +107,7 @@ def timeline_of(roots: list[RecordView]) -> Timeline | None:
 
 def _outermost_keepers(roots: list[RecordView]) -> Iterator[RecordView]:
     for found in roots:
-        if found.kind == "record_history":
+        if found.has(Fields.filled):
             yield found
         else:
             yield from _outermost_keepers(found.inside)

@@ -1,10 +1,12 @@
 """Reading and resetting records without leaving the device."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from clipx._base import mesh
 from clipx._base.paths import Path
@@ -43,15 +45,15 @@ def metrics(state: PyTree, params: PyTree = None, *, stacked: PyTree = None) -> 
     if any(is_traced(x) for x in jax.tree.leaves(ids)):
         named = [rows_by_hash(found, params, stacked) for found in records]
     else:
-        namer = Namer(params)
+        namer, vectors = Namer(params), [jax.tree.map(mesh.local_copy, f.per_leaf) for f in records]
         named = [
-            (namer(dataclasses.replace(found, notes=notes)), found.per_leaf)
-            for found, notes in zip(records, jax.device_get(ids), strict=True)
+            (namer(dataclasses.replace(found, notes=notes)), per_leaf)
+            for found, notes, per_leaf in zip(records, *jax.device_get((ids, vectors)), strict=True)
         ]
-    for found, (names, vectors) in zip(records, named, strict=True):
-        for field, vector in vectors.items():
+    for found, (names, per_leaf) in zip(records, named, strict=True):
+        for field, vector in per_leaf.items():
             keys = [f"{found.key(field)}/{name}" for name in names]
-            result.update(zip(keys, _unstack(mesh.local_copy(vector)), strict=False))
+            result.update(zip(keys, _unstack(vector), strict=False))
     return result
 
 
@@ -78,7 +80,12 @@ def was_skipped(state: PyTree) -> Array:
 def reset_metrics(state: PyTree) -> PyTree:
     """`state` with its counters and streaks at zero, for rates per epoch or per report.
 
-    Learned thresholds, the loss scale, the history and the step that schedules read all stay.
+    Learned thresholds, the loss scale, the history and the step that schedules read all stay. If
+    the step after a reset continues a streak of bad steps, the streak is counted at its whole
+    length.
+
+    It returns a new state. For an `nnx.Optimizer`, write that back with
+    `nnx.update(optimizer, clipx.reset_metrics(nnx.state(optimizer)))`.
 
     >>> tx = clipx.check_finite()
     >>> _, state = tx.update(jnp.array([jnp.nan]), tx.init(jnp.zeros(1)))
@@ -87,10 +94,10 @@ def reset_metrics(state: PyTree) -> PyTree:
     """
 
     def change(record: RecordView, path: Path, x: Any) -> Any:
-        values = [
-            value for field, value in record.meaning.counters.items() if is_entry(path, field)
-        ]
-        return jnp.full_like(x, values[0]) if values else x
+        for field, value in record.meaning.counters.items():
+            if is_entry(path, field):
+                return jnp.full_like(x, value(record) if callable(value) else value)
+        return x
 
     return rewrite(state, change)
 
@@ -114,6 +121,8 @@ def _copy(values: list[Array]) -> list[Array]:
     return [jnp.copy(x) for x in values]
 
 
-@jax.jit
-def _unstack(vector: Array) -> tuple[Array, ...]:
-    return jnp.unstack(vector, axis=-1)
+def _unstack(vector: Any) -> Sequence[Array]:
+    if is_traced(vector):
+        return jnp.unstack(vector, axis=-1)
+    # A program with one output for each of a thousand leaves takes many seconds to compile.
+    return jax.device_put(list(np.moveaxis(np.asarray(vector), -1, 0)))

@@ -6,12 +6,13 @@ import logging
 
 from clipx._base import validate
 from clipx._base.types import PyTree
-from clipx._readers.errors import check
+from clipx._readers.errors import raise_for
 from clipx._readers.fetch import fetch
 from clipx._readers.history import require_records
 from clipx._readers.rows import Namer, listing, nonfinite_rows, quoted
 from clipx._record.find import RecordView, walk
 from clipx._record.kinds import NONFINITE, Event
+from clipx._record.streaks import was_cut
 
 _BACKOFF = 10
 
@@ -30,6 +31,12 @@ class _Tally:
         self.total += max(counter - self.counter, 0) if since == self.since else counter
         self.counter, self.since = counter, since
 
+    def is_news(self, growth: int) -> bool:
+        """Whether the total has grown enough since it was logged. If so, marks it as logged."""
+        news = self.total > self.logged and self.total >= growth * self.logged
+        self.logged = self.total if news else self.logged
+        return news
+
 
 class Reporter:
     """Warns of the first event of each kind, then whenever its total has grown tenfold.
@@ -39,7 +46,8 @@ class Reporter:
 
     Args:
       every: The number of calls between two transfers.
-      tolerate: Halt with `NonFiniteGradientError` after a longer run of bad steps than this.
+      tolerate: Halt with `NonFiniteGradientError` after a longer run of bad steps than this, or
+        once the weights or the optimizer's state hold NaN or Inf.
       logger: Where to warn. By default, the logger named `clipx`.
 
     >>> tx, reporter = clipx.guard(optax.sgd(0.1)), clipx.Reporter(every=50, tolerate=10)
@@ -72,27 +80,42 @@ class Reporter:
         self._report(state, params, growth=1)
 
     def _report(self, state: PyTree, params: PyTree, growth: int) -> None:
-        runs = fetch(state, "Reporter")
-        places = [f" in run {i}" if len(runs) > 1 else "" for i in range(len(runs))]
-        for run, roots in enumerate(runs):
-            events = [(found, event) for found in walk(roots) for event in found.meaning.events]
-            for found, event in events:
-                tally = self._tallies[run, found.name, event.counter.key]
-                tally.read(int(found.get(event.counter)), found.step - found.steps_since_reset)
-                if tally.total > tally.logged and tally.total >= growth * tally.logged:
-                    tally.logged = tally.total
-                    self._logger.warning(
-                        "%s%s: %s: %d by step %d%s.",
-                        quoted(found.name),
-                        places[run],
-                        event.label,
-                        tally.total,
-                        found.step - 1,
-                        _details(found, event, params),
-                    )
+        runs = fetch(state, "Reporter", inspect=True, params=params)
+        for index, run in enumerate(runs):
+            for found in walk(run.roots):
+                if found.checks and found.meaning.counters and was_cut(found):
+                    _restore_streak(found)
+                for event in found.meaning.events:
+                    tally = self._tallies[index, found.name, event.counter.key]
+                    tally.read(int(found.get(event.counter)), found.step - found.steps_since_reset)
+                    if tally.is_news(growth):
+                        self._logger.warning(
+                            "%s%s: %s: %d by step %d%s.",
+                            quoted(found.name),
+                            run.where,
+                            event.label,
+                            tally.total,
+                            found.step - 1,
+                            _details(found, event, params),
+                        )
+            # Bad weights make bad gradients, which are warned of. Bad moments can stay silent.
+            damaged = self._tallies[index, "", "damage"]
+            damaged.read(int(bool(run.damage.bad_state)), 0)
+            if damaged.is_news(growth):
+                self._logger.warning("%s%s", run.damage.describe(suspicious=False)[-1], run.where)
         if self._tolerate is not None:
-            for roots, place in zip(runs, places, strict=True):
-                check(roots, params, self._tolerate, place)
+            raise_for(runs, params, self._tolerate)
+
+
+def _restore_streak(found: RecordView) -> None:
+    """Undoes, in the fetched copy, a reset that came right after the latest bad step."""
+    length = found.step - found.longest_start
+    found.scalars |= {
+        "streak": length,
+        "longest_streak": length,
+        "streak_start": found.longest_start,
+    }
+    found.notes["longest_rows"] = found.streak_rows
 
 
 def _details(found: RecordView, event: Event, params: PyTree) -> str:
@@ -100,8 +123,8 @@ def _details(found: RecordView, event: Event, params: PyTree) -> str:
         return f" ({remark})"
     if event is not NONFINITE or not found.longest_streak:
         return ""
-    leaves = nonfinite_rows(found, Namer(params)(found))
+    leaves = listing(nonfinite_rows(found, Namer(params)(found)), 3)
     return (
         f" ({'skipped' if found.skips else 'only observed'}; longest run {found.longest_streak} "
-        f"from step {found.longest_start}, in {listing(leaves, 3) or 'the loss'})"
+        f"from step {found.longest_start}, in {leaves or 'the ' + found.meaning.unmarked})"
     )

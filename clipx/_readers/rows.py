@@ -1,12 +1,14 @@
 """Putting names to the rows of a record."""
 
 import itertools
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from clipx._base.paths import flatten_with_paths, is_hole, leaf_names, trained_part
+from clipx._base.paths import FP8_COLLECTION, flatten_with_paths, is_hole, leaf_names, trained_part
 from clipx._base.types import PyTree
 from clipx._core.scope import Scope
 from clipx._record.fields import Fields
@@ -21,13 +23,18 @@ class Namer:
     def __init__(self, params: PyTree) -> None:
         self._table: dict[tuple[int, ...], str] | None = None
         if params is not None:
-            paths, flat, _ = flatten_with_paths(trained_part(params))
-            names = leaf_names(paths)
-            self._table = {
-                tuple(key): name
-                for key, name, x in zip(leaf_ids(names).tolist(), names, flat, strict=True)
-                if not is_hole(x)
-            }
+            names = [name for part in _readings(params) for name in _leaf_names(part)]
+            # NNX parameters that were restored without a target keep their boxes as dicts.
+            names += [re.sub(r"/(raw_)?value$", "", name) for name in names]
+            self._table = dict(zip(map(tuple, leaf_ids(names).tolist()), names, strict=True))
+
+    @property
+    def has_names(self) -> bool:
+        return self._table is not None
+
+    def unique(self, names: list[str]) -> list[str]:
+        """The names of several records' rows, numbered through if they have only positions."""
+        return names if self.has_names else [f"leaf {i}" for i in range(len(names))]
 
     def __call__(self, found: RecordView) -> list[str]:
         """The names of the rows of a record whose identities are on the host."""
@@ -48,6 +55,17 @@ class Namer:
         return names
 
 
+def _readings(params: PyTree) -> list[PyTree]:
+    """The trees that `init` may have been given. Flax keeps fp8 statistics from the optimizer."""
+    apart = isinstance(params, Mapping) and FP8_COLLECTION in params and "params" in params
+    return [params["params"], params] if apart else [params]
+
+
+def _leaf_names(params: PyTree) -> list[str]:
+    paths, flat, _ = flatten_with_paths(trained_part(params))
+    return [name for name, x in zip(leaf_names(paths), flat, strict=True) if not is_hole(x)]
+
+
 def rows_by_hash(found: RecordView, params: PyTree, stacked: PyTree) -> tuple[list[str], Any]:
     """Every row that `params` could have, with values looked up by hash on the device.
 
@@ -59,13 +77,16 @@ def rows_by_hash(found: RecordView, params: PyTree, stacked: PyTree) -> tuple[li
             f"{found.name!r} records stacked layers. Inside `jit`, pass the same `stacked=` to "
             "`metrics`, or call it outside."
         )
-    leaves = Scope(stacked=stacked if layered else None).of_params(params)
+    scope, width = Scope(stacked=stacked if layered else None), found.id_high.shape[-1]
+    for part in _readings(params):
+        if (leaves := scope.of_params(part)).rows >= width:
+            break
     rows = [
         (name, layer)
         for name, layout in zip(leaves.names, leaves.layouts, strict=True)
         for layer in (range(layout.layers) if layout.layers else [-1])
     ]
-    if found.id_high.shape[-1] > max(len(rows), 1):
+    if width > leaves.rows:
         raise ValueError(f"`params` has fewer leaves than the tree that {found.name!r} recorded.")
     ids = leaf_ids([name for name, _ in rows])
     wanted = {"id_high": ids[:, 0], "id_low": ids[:, 1]}
@@ -91,6 +112,9 @@ def _row_name(name: str, layer: int) -> str:
 def row_ids(found: RecordView) -> list[tuple[int, int, int]]:
     """The two halves of each row's hash, and its layer (-1 for a whole leaf)."""
 
+    if not found.has(Fields.id_high):
+        return []
+
     def column(x: Any) -> list[int]:
         return np.reshape(x, (-1, np.shape(x)[-1]))[0].tolist()  # `vmap` adds leading axes.
 
@@ -101,7 +125,7 @@ def row_ids(found: RecordView) -> list[tuple[int, int, int]]:
 
 def nonfinite_rows(found: RecordView, names: list[str], when: int = FIRST) -> list[str]:
     """The rows that went non-finite on the first step of the longest run, or `LATER` in it."""
-    return list(itertools.compress(names, found.longest_rows == when))
+    return list(itertools.compress(names, found.longest_rows == when)) if names else []
 
 
 def quoted(name: str, width: int = 120) -> str:

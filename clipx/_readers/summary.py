@@ -6,7 +6,8 @@ import textwrap
 
 from clipx._base.types import PyTree
 from clipx._readers.diagnosis import examine
-from clipx._readers.history import fetch_records
+from clipx._readers.fetch import fetch_one
+from clipx._readers.history import require_records
 from clipx._readers.rows import Namer
 
 
@@ -58,7 +59,9 @@ def summary(state: PyTree, params: PyTree = None) -> Summary:
     Norm                   p10 5, median 5, p90 5, p99 5, max 5 at step 0
     Share of squared norm  100.0% 'w'
     """
-    findings = examine(fetch_records(state, "summary", history=True), Namer(params))
+    require_records(state)
+    run = fetch_one(state, "summary", history=True, inspect=True, params=params)
+    findings = examine(run, Namer(params))
     return Summary(tuple(findings.facts), tuple(findings.advice))
 
 

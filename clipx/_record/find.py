@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import optax
 
-from clipx._base.paths import Path, distinct, key_text
+from clipx._base.paths import Path, distinct, flatten_with_paths, key_text
 from clipx._base.types import PyTree
 from clipx._record import Record, State
 from clipx._record.fields import Field, Fields
@@ -29,6 +29,7 @@ class RecordView(Fields):
     statistics: PyTree
     inside: list["RecordView"]
     place: Path
+    inner_state: PyTree = ()
 
     @property
     def meaning(self) -> Kind:
@@ -65,6 +66,17 @@ def walk(roots: list[RecordView]) -> Iterator[RecordView]:
         yield from walk(found.inside)
 
 
+def holds(state: PyTree, field: Field) -> bool:
+    """Whether any record in `state` has `field`."""
+    return any(found.has(field) for found in walk(find_records(state)))
+
+
+def accumulates(state: PyTree) -> bool:
+    """Whether `state` holds an `accumulate` or an `optax.MultiSteps`."""
+    nodes = jax.tree.leaves(state, is_leaf=_is_multi_steps)
+    return holds(state, Fields.emitted) or any(map(_is_multi_steps, nodes))
+
+
 def with_reached(roots: list[RecordView], reached: Any = True) -> Iterator[tuple[RecordView, Any]]:
     """Each record, and whether the latest step reached it."""
     for found in roots:
@@ -98,6 +110,13 @@ def rewrite(state: PyTree, change: Callable[[RecordView, Path, Any], Any]) -> Py
     return jax.tree.map(visit, state, is_leaf=is_state)
 
 
+def foreign_arrays(state: PyTree) -> list[tuple[Path, Any]]:
+    """The arrays in `state` that are not clipx's own, such as an optimizer's moments."""
+    own = object()
+    paths, flat, _ = flatten_with_paths(rewrite(state, lambda *_: own), is_leaf=lambda _: False)
+    return [(path, x) for path, x in zip(paths, flat, strict=True) if x is not own]
+
+
 def is_entry(path: Path, field: Field) -> bool:
     """Whether a path that `rewrite` gave leads to `field`."""
     return path[0] == "record" and path[1] in ("scalars", "notes") and path[2] == field.key
@@ -111,7 +130,12 @@ def is_state(node: Any) -> bool:
 
 def _collect(state: PyTree, outer: Path = ()) -> list[RecordView]:
     def stop(node: Any) -> bool:
-        return is_state(node) or _is_multi_steps(node) or _is_numbered(node)
+        return (
+            is_state(node)
+            or _is_multi_steps(node)
+            or _is_numbered(node)
+            or _is_apply_if_finite(node)
+        )
 
     roots = []
     for keys, node in jax.tree.leaves_with_path(state, is_leaf=stop):
@@ -123,6 +147,8 @@ def _collect(state: PyTree, outer: Path = ()) -> list[RecordView]:
         elif _is_numbered(node):
             for key in sorted(node, key=int):
                 roots += _collect(node[key], (*place, str(key)))
+        elif _is_apply_if_finite(node):
+            roots += _behind_apply_if_finite(node, place)
         elif inside := _collect(_field(node, "inner_opt_state")):
             emitted = {"emitted": unbox(_field(node, "mini_step")) == 0}
             roots.append(RecordView("MultiSteps", "", emitted, {}, {}, (), inside, place))
@@ -132,13 +158,46 @@ def _collect(state: PyTree, outer: Path = ()) -> list[RecordView]:
 def _view(node: Any, inside: list[RecordView], place: Path) -> RecordView:
     record, statistics = _field(node, "record"), _field(node, "statistics")
     scalars, per_leaf, notes = (_unboxed(_field(record, name)) for name in Record._fields[1:])
-    return RecordView(*_tag(node), scalars, per_leaf, notes, statistics, inside, place)
+    return RecordView(
+        *_tag(node),
+        scalars,
+        per_leaf,
+        notes,
+        statistics,
+        inside,
+        place,
+        _field(node, "inner_state"),
+    )
 
 
 def _is_multi_steps(node: Any) -> bool:
     if isinstance(node, Mapping):
         return "mini_step" in node and "inner_opt_state" in node
     return isinstance(node, optax.MultiStepsState)
+
+
+def _is_apply_if_finite(node: Any) -> bool:
+    if isinstance(node, Mapping):
+        return "notfinite_count" in node and "inner_state" in node
+    return isinstance(node, optax.ApplyIfFiniteState)
+
+
+def _behind_apply_if_finite(node: Any, place: Path) -> list[RecordView]:
+    """The records inside optax's skip. A skip among them never sees the steps that optax's refuses,
+    so a record is made up from optax's counts. Those do not say when a streak that has ended began.
+    """
+    inner_state = _field(node, "inner_state")
+    skips = [found for found in walk(_collect(inner_state)) if found.skips]
+    if not skips:
+        return _collect(inner_state, (*place, "inner_state"))
+    streak, total = (unbox(_field(node, key)) for key in ("notfinite_count", "total_notfinite"))
+    step = skips[0].step + total - skips[0].streak
+    start = (step - streak + 1) * (streak > 0) - 1
+    notes = {"ok": streak == 0, "step": step, "steps": step, "bad_steps": total, "streak": streak}
+    notes |= {"streak_start": start, "longest_start": start}
+    notes["longest_streak"] = streak + (streak == 0) * (total > 0)
+    name = "optax.apply_if_finite"
+    return [RecordView(name, name, {}, {}, notes, (), _collect(inner_state), place, inner_state)]
 
 
 def _is_numbered(node: Any) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from clipx._record.fields import Field, Fields
+from clipx._record.streaks import start_to_remember
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,25 +26,33 @@ class Kind:
 
     Attributes:
       reached_inner: Whether the latest step reached what the transformation wraps.
+      window_open: Whether it holds micro-batches that it has not applied yet.
       skips: Whether a step that did not reach it was refused, as opposed to stored for later.
       checks: Whether the record keeps streaks of non-finite steps.
-      counters: The entries that `reset_metrics` clears, and the value that each gets.
+      counters: The entries that `reset_metrics` clears, each with its new value or a rule for it.
       events: What `Reporter` warns of.
       tally: The label and the text of this record's line in `summary`.
       counts_calls: Whether `step` counts the calls that reach the transformation.
       fixed_limit: Whether it clips at a limit of the user's, which may be too low.
-      fetched: The keys of its statistics that a history's readers need on the host.
+      fetched: The keys of its statistics that the readers of a history need on the host.
+      in_history: Whether a history around it holds its values.
+      unmarked: What was not finite on a bad step that marks no row.
     """
 
     reached_inner: Callable[[Fields], Any] = lambda _: True
+    window_open: Callable[[Fields], Any] = lambda _: False
     skips: bool = False
     checks: bool = False
-    counters: Mapping[Field, int] = dataclasses.field(default_factory=dict)
+    counters: Mapping[Field, int | Callable[[Fields], Any]] = dataclasses.field(
+        default_factory=dict
+    )
     events: tuple[Event, ...] = ()
     tally: Callable[[Fields], tuple[str, str]] | None = None
     counts_calls: bool = True
     fixed_limit: bool = False
     fetched: tuple[str, ...] = ()
+    in_history: bool = True
+    unmarked: str = "loss"
 
 
 def _share(count: Any, total: Any) -> str:
@@ -81,9 +90,9 @@ _CHECK = Kind(
     checks=True,
     counters={
         **dict.fromkeys((Fields.steps_since_reset, Fields.bad_steps, Fields.bad_counts), 0),
-        **dict.fromkeys((Fields.streak, Fields.streak_rows), 0),
-        **dict.fromkeys((Fields.longest_streak, Fields.longest_rows), 0),
-        **dict.fromkeys((Fields.streak_start, Fields.longest_start), -1),
+        **dict.fromkeys((Fields.streak, Fields.longest_streak, Fields.longest_rows), 0),
+        Fields.streak_start: -1,
+        Fields.longest_start: start_to_remember,
     },
     events=(NONFINITE,),
     tally=lambda now: ("Non-finite", _share(now.bad_steps, now.steps_since_reset)),
@@ -121,9 +130,9 @@ KINDS: dict[str, Kind] = {
     ),
     "report_norms": Kind(counts_calls=False),
     "check_finite": _CHECK,
-    "skip_nonfinite": _SKIP_NONFINITE,
+    "skip_nonfinite": dataclasses.replace(_SKIP_NONFINITE, unmarked="updates"),
     "skip_if": _SKIP_BY_RULE,
-    "skip_spikes": _SKIP_BY_RULE,
+    "skip_spikes": dataclasses.replace(_SKIP_BY_RULE, fetched=("position", "stored")),
     "dynamic_loss_scale": _extended(
         _SKIP_NONFINITE,
         Event(
@@ -139,12 +148,20 @@ KINDS: dict[str, Kind] = {
     ),
     "accumulate": Kind(
         reached_inner=lambda now: now.emitted,
+        window_open=lambda now: now.micro_step > 0,
         tally=lambda now: ("Windows", f"{now.step:,}, and {now.micro_step} micro-steps more"),
         counts_calls=False,
     ),
     "record_history": Kind(fetched=("rows",)),
-    # optax's wrapper writes no record. `find` makes one up, since it too holds steps back.
-    "MultiSteps": Kind(reached_inner=lambda now: now.emitted, counts_calls=False),
+    # optax's wrappers write no record. `find_records` makes one up, since they hold steps back too.
+    "optax.apply_if_finite": dataclasses.replace(
+        _SKIP_NONFINITE, counters={}, in_history=False, unmarked="gradients"
+    ),
+    "MultiSteps": Kind(
+        reached_inner=lambda now: now.emitted,
+        window_open=lambda now: ~now.emitted,
+        counts_calls=False,
+    ),
 }
 
 

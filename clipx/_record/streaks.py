@@ -48,9 +48,11 @@ def track_streaks(record: Record, bad_rows: Array, bad: Array) -> Record:
     """Counts one step. The longest run is kept whole, so that a late poll still finds it."""
     old = record.now
     bad_rows &= bad
-    first = bad & (old.streak == 0)
-    streak = jnp.where(bad, increment(old.streak), 0)
-    start = jnp.where(first, old.step, old.streak_start)
+    cut = was_cut(old)
+    before = jnp.where(cut, old.step - old.longest_start, old.streak)
+    first = bad & (before == 0)
+    streak = jnp.where(bad, increment(before), 0)
+    start = jnp.where(first, old.step, jnp.where(cut & bad, old.longest_start, old.streak_start))
     marks = bad_rows.astype(jnp.uint8)
     rows = jnp.where(first, FIRST * marks, jnp.maximum(old.streak_rows, LATER * marks))
     longest = bad & (streak >= old.longest_streak)
@@ -74,3 +76,17 @@ def track_streaks(record: Record, bad_rows: Array, bad: Array) -> Record:
 def still_going(now: Fields) -> Any:
     """Whether the longest streak reaches the latest step."""
     return (now.streak_start == now.longest_start) & (now.streak > 0)
+
+
+def start_to_remember(now: Fields) -> Any:
+    """What `reset_metrics` leaves in `longest_start`: the start of a streak that is under way.
+
+    If the next step is bad too, the streak goes on at its true length. A run that resets its
+    metrics more often than it tolerates bad steps would otherwise never halt.
+    """
+    return jnp.where(now.streak > 0, now.streak_start, jnp.where(now.ok, -1, now.longest_start))
+
+
+def was_cut(now: Fields) -> Any:
+    """Whether `reset_metrics` cleared a streak that was under way, with no step since."""
+    return ~now.ok & (now.streak == 0) & (now.longest_start >= 0)

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from urllib import parse
 
@@ -13,7 +13,7 @@ import numpy as np
 import optax
 
 from clipx._base import dtypes, validate
-from clipx._base.types import Array
+from clipx._base.types import Array, PyTree
 from clipx._core.scope import Leaves
 from clipx._record import Record, State
 
@@ -58,8 +58,8 @@ class Recorder:
         stamp: dict[str, Any] = {self.tag: np.zeros(_checksum(leaves), np.uint8)}
         return jax.tree.map(_stored, Record(stamp, dict(scalars), vectors, notes))
 
-    def open(self, state: Any, leaves: Leaves) -> State:
-        """`state`, checked against the tree that it is about to be used on."""
+    def open(self, state: Any, leaves: Leaves, start: Callable[[], PyTree] | None = None) -> State:
+        """`state`, checked against the tree in use, and the statistics that `start` would give."""
         if not isinstance(state, State) or self.tag not in state.record.clipx_v1:
             found = list(state.record.clipx_v1) if isinstance(state, State) else type(state)
             raise ValueError(
@@ -75,7 +75,30 @@ class Recorder:
                 f"{len(leaves.names)} leaves ({shown}) differ in names, number or layers."
             )
         record, statistics = jax.tree.map(jnp.asarray, (state.record, state.statistics))
+        if start is not None:
+            self._check_statistics(statistics, jax.eval_shape(start))
         return State(record, statistics, state.inner_state)
+
+    def _check_statistics(self, found: PyTree, wanted: PyTree) -> None:
+        shapes = [[x.shape for x in jax.tree.leaves(tree)] for tree in (found, wanted)]
+        if shapes[0] != shapes[1]:
+            raise ValueError(
+                f"{self.kind} was given a state made with another `window`, `history` or other "
+                f"size: its arrays have the shapes {shapes[0]}, not {shapes[1]}. Restore it with "
+                "the old setting, then move it over with `clipx.wrap_state`."
+            )
+        for x, like in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+            if like.dtype == jnp.float32:
+                require_wide(self.kind, x)
+
+
+def require_wide(kind: str, x: Array) -> None:
+    """Refuses an array of the state that was cast down, since sums and means in it would stall."""
+    if x.dtype != dtypes.wide(x):
+        raise ValueError(
+            f"The state of {kind} was cast to {x.dtype}, and needs float32 to give right results. "
+            "Cast only the parameters and the optimizer's moments, or cast this state back."
+        )
 
 
 def revise(record: Record, per_leaf: Mapping[str, Array] | None = None, **values: Any) -> Record:

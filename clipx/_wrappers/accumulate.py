@@ -9,15 +9,16 @@ import numpy as np
 import optax
 from jax import lax
 
-from clipx._base import dtypes, validate
+from clipx._base import dtypes, mesh, validate
 from clipx._base.paths import Path, flatten_with_paths, is_hole
 from clipx._base.types import Array, Optimizer, PyTree, Transformation, is_traced
-from clipx._core.gate import SelfGating, cast_like, gate, zero_unless
+from clipx._core.gate import SelfGating, cast_like, gate
 from clipx._core.scope import Leaves, Scope
+from clipx._core.select import zero_unless
 from clipx._record import State
 from clipx._record.fields import Fields
 from clipx._record.find import RecordView, find_records, is_entry, rewrite, walk
-from clipx._record.write import Recorder, increment, revise
+from clipx._record.write import Recorder, increment, require_wide, revise
 
 
 def accumulate(
@@ -157,6 +158,7 @@ def _checked(weight: Array) -> Array:
 
 def _check_shapes(leaves: Leaves, buffers: list[Array]) -> None:
     for name, x, buffer in zip(leaves.names, leaves.values, buffers, strict=True):
+        require_wide("accumulate", buffer)
         if np.shape(x) != buffer.shape or dtypes.is_complex(x) > dtypes.is_complex(buffer):
             raise ValueError(
                 f"accumulate was given a tree unlike the one given to `init`: the leaf {name!r} "
@@ -174,6 +176,7 @@ def _blend(
     old, new = shares / jnp.where(counted, shares.sum(), 1)
 
     def blend(mean: Array, x: Array) -> Array:
+        x = mesh.split_like(x, mean)
         kept = jnp.where(weights[0] == 0, 0, mean) * old.astype(mean.dtype)
         return jnp.where(counted, kept + x.astype(mean.dtype) * new.astype(mean.dtype), mean)
 

@@ -68,7 +68,7 @@ def skip_if(
     if not all(callable(getattr(rule, part, None)) for part in SkipRule._fields):
         raise TypeError(f"`rule` must be a clipx.SkipRule(init, update), got {rule!r}.")
 
-    def decide(norm: Array, loss: Array | None, statistics: PyTree) -> Decision:
+    def decide(norm: Array, loss: Array | None, statistics: PyTree, _: Array) -> Decision:
         skip, statistics = rule.update(norm, loss, statistics)
         if jnp.shape(skip) or dtypes.dtype_of(skip) != jnp.bool_:
             raise TypeError(f"`rule.update` must return one bool and its statistics, got {skip!r}.")
@@ -91,11 +91,11 @@ def skip_by_rule(
     inner: Optimizer,
     recorder: Recorder,
     scope: Scope,
-    decide: Callable[[Array, Array | None, PyTree], Decision],
+    decide: Callable[[Array, Array | None, PyTree, Array], Decision],
     start: Callable[[], PyTree],
     scalars: Mapping[str, Any],
 ) -> Transformation:
-    """A skip from `decide(norm, loss, statistics)`, its first statistics and its own metrics."""
+    """A skip from `decide(norm, loss, statistics, step)`, its first statistics and its metrics."""
 
     def judge(step: Evidence) -> Verdict:
         joint, loss = step.norms.joint(), step.loss
@@ -103,7 +103,7 @@ def skip_by_rule(
         if loss is not None:
             finite &= jnp.isfinite(loss)
             loss = jnp.where(finite, jax.lax.stop_gradient(loss), 0)
-        decision = decide(observed(joint), loss, step.statistics)
+        decision = decide(observed(joint), loss, step.statistics, step.record.now.step)
         skipped = ~finite | decision.skip
         record = revise(
             track_streaks(step.record, ~step.norms.finite, ~finite),

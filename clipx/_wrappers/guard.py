@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
 from clipx._base import dtypes, validate
@@ -12,6 +13,8 @@ from clipx._base.validate import static
 from clipx._clips.by_norm import clip_by_global_norm
 from clipx._core.measure import measure, offering
 from clipx._core.scope import Scope
+from clipx._record.fields import Fields
+from clipx._record.find import holds
 from clipx._wrappers.nonfinite import skip_nonfinite
 from clipx._wrappers.observers import report_norms
 from clipx._wrappers.record_history import record_history
@@ -22,6 +25,7 @@ def guard(
     clip: Limit | Optimizer | None = 1.0,
     *,
     history: int = static(0),
+    check_updates: bool = False,
     name: str | None = None,
     mask: PyTree = None,
     stacked: PyTree = None,
@@ -35,6 +39,8 @@ def guard(
       inner: The optimizer to protect.
       clip: A limit or a schedule for the global norm, any clip, or `None`.
       history: How many steps of metrics to keep on the device, for `history` and `summary`.
+      check_updates: Also skip a step on which `inner` makes a NaN or an Inf, by running it twice.
+        Without it only the gradient is checked, and a `value=` is passed on unread.
       name: Put before the keys of the parts made here, as in `<name>/grad/norm`.
       mask: The leaves to report and clip. Every leaf is checked for NaN and Inf regardless.
       stacked: A mask of the leaves whose first axis counts layers. A given clip inherits it.
@@ -47,17 +53,17 @@ def guard(
     [-1.5 -2. ] 5.0
     """
     protected = validate.optimizer("inner", inner)
-    history = validate.size("history", history, 0)
+    history = validate.slots("history", history, 0, 4)
     if name is not None:
         validate.prefix(name)
     prefix = "" if name is None else f"{name}/"
 
     if isinstance(clip, optax.GradientTransformation):
-        if "clip_per_example" in getattr(clip.update, "__qualname__", ""):
-            raise ValueError(
-                "`clip` cannot be clip_per_example, which removes the batch axis. "
-                "Use `optax.chain(clipx.clip_per_example(...), clipx.guard(..., clip=None))`."
-            )
+        try:
+            trial = jax.eval_shape(clip.init, ())
+        except Exception:  # This clip needs the real tree, so `init` checks it.
+            trial = ()
+        _refuse_per_example(trial)
         if mask is not None:
             clip = optax.masked(clip, functools.partial(_flags, mask))
         protected = optax.chain(clip, protected)
@@ -71,14 +77,20 @@ def guard(
     checked = None if mask is None else _float_leaves
     stack = optax.chain(
         report_norms(name=f"{prefix}grad", mask=mask),
-        skip_nonfinite(protected, name=f"{prefix}finite", mask=checked),
+        skip_nonfinite(
+            protected, check_updates=check_updates, name=f"{prefix}finite", mask=checked
+        ),
     )
     if history:
         stack = record_history(stack, history)
+    if mask is not None and stacked is not None:
+        stacked = functools.partial(_without_masked_scalars, stacked, mask)
     scope = Scope(checked, stacked, specs)
 
     def init(params: PyTree) -> PyTree:
         with scope.handed_down(params):
+            if isinstance(clip, optax.GradientTransformation):
+                _refuse_per_example(jax.eval_shape(lambda: clip.init(params)))
             return stack.init(params)
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
@@ -93,6 +105,22 @@ def _flags(mask: PyTree, tree: PyTree) -> PyTree:
     """`mask` in the very structure of `tree`, which optax needs and Flax's boxes change."""
     leaves = Scope(mask).of_params(tree)
     return leaves.replace([True] * len(leaves.picked), others=lambda _: False)
+
+
+def _without_masked_scalars(stacked: PyTree, mask: PyTree, tree: PyTree) -> PyTree:
+    """`stacked`, except on scalars that `mask` leaves out: those are checked, but not by layer."""
+    leaves = Scope(stacked=False).of_params(tree)
+    settings = leaves.look_up("stacked", stacked), leaves.look_up("mask", mask), leaves.values
+    flags = [s if kept or np.ndim(x) else False for s, kept, x in zip(*settings, strict=True)]
+    return leaves.replace(flags, others=lambda _: False)
+
+
+def _refuse_per_example(clip_state: PyTree) -> None:
+    if holds(clip_state, Fields.dropped_examples):
+        raise ValueError(
+            "`clip` cannot hold clip_per_example, which removes the batch axis. "
+            "Use `optax.chain(clipx.clip_per_example(...), clipx.guard(..., clip=None))`."
+        )
 
 
 def _float_leaves(tree: PyTree) -> PyTree:

@@ -1,10 +1,12 @@
 """Dynamic loss scaling, for float16."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.typing import ArrayLike
 
 from clipx._base import dtypes, validate
@@ -15,7 +17,7 @@ from clipx._core.scope import Scope
 from clipx._record import Record
 from clipx._record.find import find_records, walk
 from clipx._record.streaks import track_streaks
-from clipx._record.write import Recorder, increment, revise
+from clipx._record.write import Recorder, increment, require_wide, revise
 from clipx._wrappers.skip import Evidence, Verdict, skip_transformation
 
 # The reciprocal of a scale up to this is still a normal float32.
@@ -37,7 +39,11 @@ def dynamic_loss_scale(
 
     An overflow halves the scale, down to `min_scale`. After `interval` finite steps in a row it
     doubles. Overflows are routine, so `raise_if_nonfinite` counts only those at `min_scale`.
-    `inner` gets gradients in float32 or wider, and its state is created that wide.
+    Pass the unscaled loss to `update` as `value=`: an overflow whose loss is not finite either is a
+    bad batch, which counts as a bad step and leaves the scale alone.
+
+    `inner` gets gradients and parameters in float32 or wider, and its state is created that wide.
+    No other skip may be outside this one.
 
     >>> tx = clipx.dynamic_loss_scale(optax.identity(), initial=1024.0)
     >>> weights = jnp.ones(1, jnp.float16)
@@ -56,10 +62,11 @@ def dynamic_loss_scale(
     recorder, scope = Recorder("dynamic_loss_scale", name), Scope(mask, stacked, specs)
 
     def judge(step: Evidence) -> Verdict:
+        require_wide("dynamic_loss_scale", step.record.now.scale)
         first, second, norms, bad_rows = _unscaling(step.record.now.scale, step.norms)
         unscaled = step.leaves.replace([_unscale(x, first, second) for x in step.leaves.values])
         floor = dtypes.scalar(min_scale, jnp.float32)
-        record = _adapt(step.record, bad_rows, dtypes.scalar(interval, jnp.int32), floor)
+        record = _adapt(step.record, bad_rows, step.loss, dtypes.scalar(interval, jnp.int32), floor)
         return Verdict(~jnp.any(bad_rows), record, changed=(unscaled, norms))
 
     return skip_transformation(
@@ -69,7 +76,8 @@ def dynamic_loss_scale(
         judge,
         scalars={"scale": _as_float(initial), "overflow": False, "overflow_steps": 0},
         notes={"good_steps": 0, "min_scale": _as_float(min_scale)},
-        inner_params=lambda params: _widened(params, scope.of_params(params).values),
+        reads_loss=True,
+        inner_params=functools.partial(_widened, scope),
     )
 
 
@@ -94,9 +102,15 @@ def _as_float(x: Any) -> Any:
     return x.astype(jnp.float32) if isinstance(x, jax.Array) else np.float32(x)
 
 
-def _widened(params: PyTree, scaled: list[Any]) -> PyTree:
-    narrow = {id(x) for x in scaled if dtypes.dtype_of(x) != dtypes.wide(x)}
-    return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32) if id(x) in narrow else x, params)
+def _widened(scope: Scope, params: PyTree) -> PyTree:
+    """`params` as wide as the unscaled gradient, which some optimizers require."""
+    if isinstance(params, optax.LookaheadParams):
+        return optax.LookaheadParams(*(_widened(scope, part) for part in params))
+    leaves = scope.of_params(params)
+    narrow = [dtypes.dtype_of(x) != dtypes.wide(x) for x in leaves.values]
+    if not any(narrow):
+        return params
+    return leaves.replace([dtypes.widen(x) for x in leaves.values])
 
 
 @jax.jit
@@ -115,14 +129,19 @@ def _unscaling(scale: Array, scaled: Norms) -> tuple[Array, Array, Norms, Array]
 
 
 @jax.jit
-def _adapt(record: Record, bad_rows: Array, interval: Array, floor: Array) -> Record:
+def _adapt(
+    record: Record, bad_rows: Array, loss: Array | None, interval: Array, floor: Array
+) -> Record:
     scale, overflow = record.now.scale, jnp.any(bad_rows)
-    good_steps = jnp.where(overflow, 0, increment(record.now.good_steps))
+    # The loss is computed before it is scaled, so a smaller scale would not cure this step.
+    bad_batch = overflow & (False if loss is None else ~jnp.isfinite(loss))
+    too_large = overflow & ~bad_batch
+    good_steps = jnp.where(too_large, 0, increment(record.now.good_steps, ~overflow))
     due = good_steps >= interval
     grown = jnp.where(due & (scale < 2.0**127), 2 * scale, scale)
     return revise(
-        track_streaks(record, bad_rows, overflow & (scale <= floor)),
-        scale=jnp.where(overflow, jnp.maximum(scale / 2, floor), grown),
+        track_streaks(record, bad_rows, bad_batch | (overflow & (scale <= floor))),
+        scale=jnp.where(too_large, jnp.maximum(scale / 2, floor), grown),
         overflow=overflow,
         overflow_steps=increment(record.now.overflow_steps, overflow),
         good_steps=jnp.where(due, 0, good_steps),

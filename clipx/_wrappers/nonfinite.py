@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 
+from clipx._base import validate
 from clipx._base.types import Optimizer, PyTree, Transformation
 from clipx._core.scope import Scope
 from clipx._record.streaks import track_streaks
@@ -12,6 +13,7 @@ from clipx._wrappers.skip import Evidence, Verdict, skip_transformation
 def skip_nonfinite(
     inner: Optimizer,
     *,
+    check_updates: bool = False,
     name: str = "finite",
     mask: PyTree = None,
     stacked: PyTree = None,
@@ -23,13 +25,19 @@ def skip_nonfinite(
     moments, weight decay and schedules do not move. It never gives up: to stop a run that does not
     recover, call `raise_if_nonfinite`. The inner state keeps the dtypes that `init` gave it.
 
+    Only the gradient is checked, and `value=` is passed on unread. With `check_updates=True`, a
+    step is also refused if `inner` makes a NaN or an Inf, in the weights or in its own state.
+    `inner` then runs twice, first as a trial. The state's layout stays the same, so it can be
+    turned on when resuming.
+
     >>> tx = clipx.skip_nonfinite(optax.adam(0.1))
     >>> updates, state = tx.update(jnp.array([jnp.nan, 1.0]), tx.init(jnp.zeros(2)))
     >>> print(updates, optax.tree.get(state, "count"))
     [0. 0.] 0
     """
+    validate.flag("check_updates", check_updates)
     recorder, scope = Recorder("skip_nonfinite", name), Scope(mask, stacked, specs)
-    return skip_transformation(inner, recorder, scope, _judge)
+    return skip_transformation(inner, recorder, scope, _judge, check_updates=check_updates)
 
 
 def _judge(step: Evidence) -> Verdict:

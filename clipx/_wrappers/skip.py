@@ -1,7 +1,12 @@
 """The skeleton of every wrapper that can refuse a step. A new skip only supplies its judge."""
 
+import functools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
 
 from clipx._base import validate
 from clipx._base.types import Array, Optimizer, PyTree, Transformation
@@ -9,8 +14,12 @@ from clipx._core.gate import gate
 from clipx._core.measure import measure, offering
 from clipx._core.norms import Norms
 from clipx._core.scope import Leaves, Scope
+from clipx._core.select import withheld
+from clipx._core.soundness import spoils_state, spoils_weights
 from clipx._record import Record, State
-from clipx._record.streaks import new_streak_record
+from clipx._record.fields import Fields
+from clipx._record.find import accumulates, foreign_arrays, holds
+from clipx._record.streaks import new_streak_record, track_streaks
 from clipx._record.write import Recorder
 
 
@@ -43,6 +52,7 @@ def skip_transformation(
     notes: Mapping[str, Any] | None = None,
     start: Callable[[], PyTree] = tuple,
     reads_loss: bool = False,
+    check_updates: bool = False,
     inner_params: Callable[[PyTree], PyTree] = lambda params: params,
 ) -> Transformation:
     """Runs `inner` on the steps that `judge` accepts.
@@ -56,6 +66,7 @@ def skip_transformation(
       notes: The first values of what else it keeps in its record.
       start: Returns its first statistics.
       reads_loss: Whether the judge gets the `value=` of `update`.
+      check_updates: Whether to refuse a step on which `inner` itself makes a NaN or an Inf.
       inner_params: Makes the parameters that `inner` gets from the user's.
     """
     wrapped = validate.optimizer("inner", inner)
@@ -63,25 +74,79 @@ def skip_transformation(
     def init(params: PyTree) -> State:
         record = new_streak_record(recorder, scope, scope.of_params(params), scalars, notes)
         with scope.handed_down(params):
-            return State(record, start(), wrapped.init(inner_params(params)))
+            inner_state = wrapped.init(inner_params(params))
+        refuse_loss_scale_inside(recorder.kind, inner_state)
+        if check_updates and accumulates(inner_state):
+            raise ValueError(
+                "`check_updates=True` is outside an accumulation. It would hold back a window "
+                "that spoils the optimizer, and then meet that window again on every step. Put "
+                "the accumulation outside."
+            )
+        return State(record, start(), inner_state)
 
     def update(
         updates: PyTree, state: Any, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, State]:
         leaves = scope.of_updates(updates)
-        record, statistics, inner_state = recorder.open(state, leaves)
-        loss = extra.get("value") if reads_loss else None
-        if loss is not None:
-            loss = scope.shared_scalar("value", loss, updates)
+        record, statistics, inner_state = recorder.open(state, leaves, start)
+        loss = given_loss(recorder.kind, scope, updates, extra) if reads_loss else None
         norms = measure(leaves)
         verdict = judge(Evidence(leaves, norms, loss, record, statistics))
-        if verdict.changed:
-            updates, norms = verdict.changed
-            leaves = scope.of_updates(updates)
-        with scope.handed_down(updates), offering(leaves, norms):
-            updates, inner_state = gate(
-                verdict.accepted, wrapped, updates, inner_state, params, extra
-            )
-        return updates, State(verdict.record, verdict.statistics, inner_state)
+        updates, norms = verdict.changed or (updates, norms)
+        given = None if params is None else inner_params(params)
+
+        def run(ok: Array) -> tuple[PyTree, PyTree]:
+            return run_if(ok, wrapped, scope, updates, norms, inner_state, given, extra)
+
+        ok, new_record = verdict.accepted, verdict.record
+        if check_updates:
+            # A trial whose results are only reduced takes no memory. Keeping them until the verdict
+            # is known would take a second copy of the state, and four times as long on CPU.
+            trial, trial_state = run(ok)
+            arrays = ([x for _, x in foreign_arrays(tree)] for tree in (trial_state, inner_state))
+            unsound = ok & (spoils_weights(trial, params) | spoils_state(*arrays))
+            unsound = scope.on_any_device(unsound, updates)
+            # A bad step with no bad row is how the readers know that the optimizer made it.
+            refused = track_streaks(record, jnp.zeros_like(norms.finite), unsound)
+            new_record = jax.tree.map(functools.partial(jnp.where, unsound), refused, new_record)
+            ok &= ~unsound
+        result, new_state = run(ok)
+        return result, State(new_record, verdict.statistics, new_state)
 
     return Transformation(init, update)
+
+
+def run_if(
+    ok: Array,
+    inner: Transformation,
+    scope: Scope,
+    updates: PyTree,
+    norms: Norms,
+    state: PyTree,
+    params: PyTree,
+    extra: Mapping[str, Any],
+) -> tuple[PyTree, PyTree]:
+    """Runs `inner` behind the gate. On a refused step it gets zeros, never the step's values."""
+    updates, extra = withheld(ok, updates), {key: withheld(ok, x) for key, x in extra.items()}
+    with scope.handed_down(updates), offering(scope.of_updates(updates), norms.zero_unless(ok)):
+        return gate(ok, inner, updates, state, params, extra)
+
+
+def given_loss(kind: str, scope: Scope, updates: PyTree, extra: Mapping[str, Any]) -> Array | None:
+    """The `value=` of `update`, the same on all devices."""
+    if extra.get("value") is not None:
+        return scope.shared_scalar("value", extra["value"], updates)
+    if "loss" in extra:
+        warnings.warn(
+            f"clipx.{kind} was given `loss=`, which it does not read. Pass the loss as `value=`.",
+            stacklevel=2,
+        )
+    return None
+
+
+def refuse_loss_scale_inside(kind: str, inner_state: PyTree) -> None:
+    if holds(inner_state, Fields.min_scale):
+        raise ValueError(
+            f"`dynamic_loss_scale` is inside `{kind}`, which would hold back every overflow, so "
+            "the scale could never come down. Put `dynamic_loss_scale` outermost."
+        )

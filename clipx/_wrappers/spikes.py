@@ -9,11 +9,17 @@ from clipx._base import validate
 from clipx._base.types import Array, Optimizer, PyTree, Transformation
 from clipx._base.validate import static
 from clipx._core.scope import Scope
+from clipx._record.relearning import relearning_mark
 from clipx._record.write import Recorder, increment
 from clipx._wrappers.by_rule import Decision, skip_by_rule
 
 # The least deviation, relative to the mean, so that rounding noise on a flat stream is no spike.
 _DEVIATION_FLOOR = 1e-3
+# A loss near zero is often a difference of terms near one, and carries their rounding error.
+_LOSS_ROUNDING = 2.0**-23
+# One skip is forgiven for this many stored steps. A level that is more frequent lies within six
+# deviations of a window that holds it, so it is part of the stream.
+_SPIKES_RARER_THAN = 32
 
 
 def skip_spikes(
@@ -30,8 +36,11 @@ def skip_spikes(
 
     Pass `value=loss` to `update` to test the loss too. Testing starts once half the window is
     stored. Non-finite steps are always skipped, and recorded as `check_finite` does. A skipped
-    value is never stored, so one spike cannot hide the next. After `max(3, window // 4)` finite
-    skips in a row, the window is emptied and fills again at the new level.
+    value is never stored, so one spike cannot hide the next, and nor is a zero gradient.
+
+    Each finite skip is counted, and one is forgiven for every 32 steps stored. When the count
+    reaches `max(3, window // 4)`, the spikes are taken for the new normal: the window is emptied
+    and fills again, and `summary` says when.
 
     >>> tx = clipx.skip_spikes(optax.identity(), window=4)
     >>> state = tx.init(jnp.zeros(()))
@@ -40,7 +49,7 @@ def skip_spikes(
     >>> print(update, clipx.metrics(state)["spike/threshold"])
     0.0 2.75
     """
-    window = validate.size("window", window, 2)
+    window = validate.slots("window", window, 2, 10)
     validate.finite_positive("sigma", sigma)
 
     def start() -> PyTree:
@@ -57,25 +66,29 @@ def skip_spikes(
 
 
 @jax.jit
-def _decide(sigma: Array, norm: Array, loss: Array | None, old: PyTree) -> Decision:
+def _decide(sigma: Array, norm: Array, loss: Array | None, old: PyTree, step: Array) -> Decision:
     window = old["values"].shape[1]
     given = jnp.array([True, loss is not None])
     now = jnp.stack([norm, jnp.float32(0) if loss is None else loss])
     thresholds = _thresholds(old["values"], old["stored"], sigma.astype(jnp.float32))
     spike = jnp.any(given & (now > thresholds))
 
-    skips = jnp.where(spike, increment(old["skips"]), 0)
-    shifted = skips >= max(3, window // 4)
-    slot = ~spike & (jnp.arange(window, dtype=jnp.int32) == old["position"])[None]
+    # A zero gradient, as from a batch with no reward, says nothing about the level of the others.
+    stores = ~spike & (norm > 0)
+    slot = old["position"] % window
+    forgiven = stores & ((slot + 1) % min(_SPIKES_RARER_THAN, window) == 0)
+    skips = jnp.maximum(increment(old["skips"], spike) - forgiven.astype(jnp.int32), 0)
+    gives_up = skips >= max(3, window // 4)
+    position = jnp.where(stores, old["position"] - slot + (slot + 1) % window, old["position"])
+    written = stores & (jnp.arange(window, dtype=jnp.int32) == slot)[None]
     statistics = {
-        "values": jnp.where(slot, now[:, None], old["values"]),
-        "stored": jnp.where(slot, given[:, None], old["stored"]) & ~shifted,
-        "position": jnp.where(spike, old["position"], (old["position"] + 1) % window),
-        "skips": jnp.where(shifted, 0, skips),
+        "values": jnp.where(written, now[:, None], old["values"]),
+        "stored": jnp.where(written, given[:, None], old["stored"]) & ~gives_up,
+        "position": jnp.where(gives_up, relearning_mark(step, window), position),
+        "skips": jnp.where(gives_up, 0, skips),
     }
-    return Decision(
-        spike, statistics, {"threshold": thresholds[0], "loss_threshold": thresholds[1]}
-    )
+    scalars = {"threshold": thresholds[0], "loss_threshold": thresholds[1]}
+    return Decision(spike, statistics, scalars)
 
 
 def _thresholds(values: Array, stored: Array, sigma: Array) -> Array:
@@ -87,5 +100,8 @@ def _thresholds(values: Array, stored: Array, sigma: Array) -> Array:
     mean = jnp.sum(values, 1) / jnp.maximum(count, 1)
     squares = jnp.where(stored, values - mean[:, None], 0) ** 2
     deviation = jnp.sqrt(jnp.sum(squares, 1) / jnp.maximum(count, 1))
-    threshold = mean + sigma * jnp.maximum(deviation, _DEVIATION_FLOOR * jnp.abs(mean))
+    floor = jnp.maximum(
+        _DEVIATION_FLOOR * jnp.abs(mean), jnp.array([0, _LOSS_ROUNDING], jnp.float32) / unit
+    )
+    threshold = mean + sigma * jnp.maximum(deviation, floor)
     return jnp.where(count >= max(2, values.shape[1] // 2), threshold * unit, jnp.inf)

@@ -1,0 +1,82 @@
+"""Choosing between arrays by one flag. Multiplying by the flag would not do: 0 * NaN is NaN."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from clipx._base import dtypes, mesh, platform
+from clipx._base.types import Array, PyTree
+
+
+@jax.jit
+def select(ok: Array, new: Array, old: Array) -> Array:
+    """`new` if `ok` and otherwise `old`, split over devices as `new` is."""
+    return jnp.where(ok, new, mesh.split_like(old, new))
+
+
+def zero_unless(ok: Array, updates: PyTree) -> PyTree:
+    return _zero_some(ok, updates, lambda x: dtypes.dtype_of(x) != jax.dtypes.float0)
+
+
+def withheld(ok: Array, tree: PyTree) -> PyTree:
+    """`tree`, with its float arrays zero unless `ok`, so that a refused value reaches no optimizer.
+
+    Some would hang or crash on NaN or Inf. Other leaves, such as functions and ordinary Python
+    numbers, stay as they are.
+    """
+
+    def is_value(x: Any) -> bool:
+        if isinstance(x, jax.Array | np.ndarray | np.generic):
+            return dtypes.is_inexact(x)
+        return isinstance(x, float) and not math.isfinite(x)
+
+    return _zero_some(ok, tree, is_value)
+
+
+@jax.jit
+def constant_unless(ok: Array, x: Array) -> Array:
+    """`x`, with no derivative unless `ok`. The compiler drops this when nothing is differentiated.
+
+    What a refused step computes is thrown away, but its cotangent of zero can still meet an
+    infinite derivative there and come back as NaN.
+    """
+    return jnp.where(ok, x, jax.lax.stop_gradient(x))
+
+
+def _zero_some(ok: Array, tree: PyTree, wanted: Any) -> PyTree:
+    flat, structure = jax.tree.flatten(tree)
+    chosen = [i for i, x in enumerate(flat) if wanted(x)]
+    if not chosen:
+        return tree
+    for i, x in zip(chosen, _zero_all(ok, [flat[i] for i in chosen]), strict=True):
+        flat[i] = x
+    return jax.tree.unflatten(structure, flat)
+
+
+@jax.jit
+def _zero_all(ok: Array, values: list[Array]) -> list[Array]:
+    return [jnp.where(ok, x, np.zeros((), x.dtype)) for x in values]
+
+
+def count_either(first: Array, second: Array) -> Array:
+    """How many flags on this device are set in two masks. One set in both may count twice.
+
+    XLA on CPU stores the whole input of a plain sum, but fuses that of a sum of pairs (seen on jax
+    0.10 to 0.12). Without that, the `methods` and `check_updates` benchmarks show scratch memory.
+    """
+
+    def plain(first: Array, second: Array) -> Array:
+        return jnp.sum(first | second, dtype=jnp.float32)
+
+    def in_pairs(first: Array, second: Array) -> Array:
+        flags = first.astype(jnp.int32), second.astype(jnp.int32)
+        zeros, last = (jnp.int32(0), jnp.int32(0)), (first.ndim - 1,)
+        rows = jax.lax.reduce(flags, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), last)
+        return jnp.sum(rows[0] + rows[1], dtype=jnp.float32)
+
+    if first.ndim and first.shape[-1] < 2**30 and jax.device_count() == 1:
+        return platform.choose(first, second, cpu=in_pairs, other=plain)
+    return plain(first, second)

@@ -1,0 +1,65 @@
+"""Whether an optimizer's step made a NaN or an Inf."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from clipx._base import dtypes
+from clipx._base.paths import flatten_with_paths, trained_part
+from clipx._base.types import Array, PyTree
+from clipx._core.select import count_either
+
+
+def any_of(flags: list[Array]) -> Array:
+    return functools.reduce(jnp.logical_or, flags, jnp.zeros((), bool))
+
+
+def spoils_weights(updates: PyTree, params: PyTree) -> Array:
+    """Whether adding `updates` makes a weight on this device non-finite."""
+    weights = weights_beside(updates, params)
+    pairs = zip(jax.tree.leaves(updates), weights, strict=True)
+    return any_of([_spoils_weight(x, w) for x, w in pairs if dtypes.is_inexact(x)])
+
+
+def weights_beside(updates: PyTree, params: PyTree) -> list[Any]:
+    """For each leaf of `updates`, the weight that it will be added to, or None."""
+    table = dict(zip(*flatten_with_paths(params)[:2], strict=True))
+    table |= dict(zip(*flatten_with_paths(trained_part(params))[:2], strict=True))
+    paths, flat, _ = flatten_with_paths(updates, is_leaf=lambda _: False)
+    found = [table.get(path) for path in paths]
+    return [
+        w if getattr(w, "shape", None) == x.shape else None
+        for w, x in zip(found, flat, strict=True)
+    ]
+
+
+@jax.jit
+def spoiled(update: Array, weight: Array | None) -> Array:
+    """The elements of `update` that are not finite, or that take a finite weight out of range."""
+    if weight is None or not dtypes.is_inexact(weight):
+        return ~jnp.isfinite(update)
+    moved = (dtypes.widen(weight) + dtypes.widen(update)).astype(weight.dtype)
+    return ~jnp.isfinite(update) | (jnp.isfinite(weight) & ~jnp.isfinite(moved))
+
+
+def spoils_state(new: list[Any], old: list[Any]) -> Array:
+    """Whether an array on this device holds NaN or Inf where it did not before."""
+    pairs = zip(new, old, strict=True)
+    return any_of([_newly_nonfinite(x, y) for x, y in pairs if x is not y and dtypes.is_inexact(x)])
+
+
+@jax.jit
+def _newly_nonfinite(new: Array, old: Array) -> Array:
+    # Some optimizers start with an infinite placeholder, such as the best loss so far.
+    return _any_in(jnp.isnan(new), jnp.isinf(new) & jnp.isfinite(old))
+
+
+@jax.jit
+def _spoils_weight(update: Array, weight: Array | None) -> Array:
+    return _any_in(jnp.isnan(update), spoiled(update, weight))
+
+
+def _any_in(first: Array, second: Array) -> Array:
+    return count_either(first, second) > 0

@@ -1,0 +1,116 @@
+"""Looking at the weights and the optimizer's own arrays, which no record describes."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from clipx._base import dtypes
+from clipx._base.paths import flatten_with_paths, leaf_names, trained_part
+from clipx._base.types import Array, PyTree
+from clipx._readers.rows import listing
+from clipx._record.find import RecordView, foreign_arrays
+
+# An infinite scalar is often a placeholder, such as the best loss so far. In these it never is.
+_MOMENTS = frozenset({"mu", "nu", "trace", "v", "ema", "sum_of_squares"})
+
+
+@dataclasses.dataclass(frozen=True)
+class Damage:
+    """The least and the greatest value of each array, by name. Both are NaN if any value is."""
+
+    weights: dict[str, Any]
+    moments: dict[str, Any]
+    placeholders: dict[str, Any]
+
+    def bad_weights(self, *, suspicious: bool) -> list[str]:
+        """-inf may be a log-probability, so it counts only in a run that is in trouble."""
+        return [
+            name
+            for name, (low, high) in self.weights.items()
+            if not high < np.inf or (suspicious and low == -np.inf)
+        ]
+
+    @property
+    def bad_state(self) -> list[str]:
+        moments = [name for name, x in self.moments.items() if not np.isfinite(x).all()]
+        return moments + [name for name, x in self.placeholders.items() if np.isnan(x).any()]
+
+    def describe(self, *, suspicious: bool) -> list[str]:
+        """A sentence for the weights and one for the optimizer's state, if they are not finite."""
+        weights, lines = self.bad_weights(suspicious=suspicious), []
+        if weights:
+            share = f"{len(weights):,} of {len(self.weights):,}"
+            lines.append(f"The weights hold NaN or Inf in {share} leaves: {listing(weights, 3)}.")
+        if self.bad_state:
+            lines.append(f"The optimizer's state holds NaN or Inf in {listing(self.bad_state, 3)}.")
+        return lines
+
+
+def survey(roots: list[RecordView], params: PyTree, runs: tuple[int, ...]) -> list[dict[str, Any]]:
+    """The fields of `Damage`, reduced on the device for each run, and left there."""
+    paths, flat, _ = flatten_with_paths(trained_part(params))
+    weights = dict(zip(leaf_names(paths), flat, strict=True))
+    arrays = [
+        pair for found in _outermost_skips(roots) for pair in foreign_arrays(found.inner_state)
+    ]
+    shown = [tuple(_without_nesting(path)) for path, _ in arrays]
+    moments: dict[str, Any] = {}
+    placeholders: dict[str, Any] = {}
+    for name, (path, x) in zip(leaf_names(shown), arrays, strict=True):
+        moment = np.ndim(x) > len(runs) or _MOMENTS.intersection(path)
+        (moments if moment else placeholders)[name] = x
+    return [
+        {name: _extremes(x, runs) for name, x in group.items() if _has_values(x)}
+        for group in (weights, moments, placeholders)
+    ]
+
+
+def _outermost_skips(roots: list[RecordView]) -> list[RecordView]:
+    return [
+        x for found in roots for x in ([found] if found.skips else _outermost_skips(found.inside))
+    ]
+
+
+def _without_nesting(path: tuple[str, ...]) -> tuple[str, ...]:
+    while path and (path[0].isdigit() or path[0] == "inner_state"):
+        path = path[1:]
+    return path
+
+
+def _has_values(x: Any) -> bool:
+    """Parameters that only give the leaves their names may be shapes, or donated already."""
+    if isinstance(x, jax.Array) and x.is_deleted():
+        return False
+    array = isinstance(x, jax.Array | np.ndarray | np.generic)
+    return array and dtypes.is_inexact(x) and x.size > 0
+
+
+def _extremes(x: Any, runs: tuple[int, ...]) -> list[Array]:
+    """One result for each part of `x` that this process can reduce without the others."""
+    whole = not isinstance(x, jax.Array) or x.is_fully_addressable
+    parts = [x] if whole else [shard.data for shard in x.addressable_shards]
+    return [_reduce(part, len(runs) * (part.shape[: len(runs)] == runs)) for part in parts]
+
+
+# One small program for each shape compiles much faster than one for the whole tree.
+@functools.partial(jax.jit, static_argnums=1)
+def _reduce(x: Array, kept: int) -> Array:
+    x = dtypes.widen(jnp.maximum(abs(x.real), abs(x.imag)) if dtypes.is_complex(x) else x)
+    axes = tuple(range(kept, x.ndim))
+    # On CPU, a minimum and a maximum can drop NaN.
+    nan = jnp.any(jnp.isnan(x), axes)
+    return jnp.stack([jnp.where(nan, jnp.nan, f(x, axes)) for f in (jnp.min, jnp.max)], axis=-1)
+
+
+def damage_of(surveyed: list[dict[str, Any]], members: list[tuple[int, ...]]) -> Damage:
+    """What a fetched survey found in the runs at the indices `members`, taken together."""
+
+    def joined(parts: list[np.ndarray]) -> np.ndarray:
+        pairs = np.array([x[index] if x.ndim > 1 else x for x in parts for index in members])
+        return np.array([pairs[:, 0].min(), pairs[:, 1].max()])
+
+    return Damage(*({name: joined(parts) for name, parts in group.items()} for group in surveyed))
