@@ -1,0 +1,130 @@
+"""NaN and Inf that the optimizer makes itself."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import optax.contrib
+import pytest
+from catalog import parameters, stream
+from flax.training.train_state import TrainState
+from support import INF, NAN, array, assert_close, assert_same_bits, run
+
+import clipx
+
+BAD_SCHEDULE = optax.adam(lambda t: 1e-3 / jnp.sqrt(t))
+
+
+def train(tx, gradients, start=1.0, **extras):
+    params = {"w": array([start, start])}
+    state, update = tx.init(params), jax.jit(tx.update)
+    for i, value in enumerate(gradients):
+        grads = {"w": value * params["w"] / start}
+        updates, state = update(grads, state, params, **{k: v[i] for k, v in extras.items()})
+        params = optax.apply_updates(params, updates)
+    return params, state
+
+
+def error_of(state, params=None, **options):
+    with pytest.raises(clipx.NonFiniteGradientError) as caught:
+        clipx.raise_if_nonfinite(state, params, **options)
+    return caught.value
+
+
+@pytest.mark.parametrize("tolerate", [0, 100])
+def test_spoiled_weights_are_never_called_protected(tolerate):
+    params, state = train(clipx.guard(BAD_SCHEDULE, history=8), [1, 1, 1])
+    holder = TrainState(step=3, apply_fn=None, params=params, tx=None, opt_state=state)
+    error = error_of(state, params, tolerate=tolerate)
+    assert not error.protected and not error_of(holder, tolerate=tolerate).protected
+    for text in (str(error), " ".join(str(clipx.summary(state, params)).split())):
+        assert "the optimizer made" in text and "weights hold NaN or Inf in 1 of 1" in text
+        assert "were protected" not in text and "the batch" not in text
+
+
+def test_nothing_is_said_of_weights_that_were_not_seen():
+    params, state = train(clipx.guard(optax.adam(0.1)), [1, NAN])
+    assert "weights were protected" in str(error_of(state, params))
+    shapes = jax.eval_shape(lambda: params)
+    params["w"].delete()
+    for names_only in (None, shapes, params):
+        assert "weights were protected" not in str(error_of(state, names_only))
+
+
+def test_an_infinite_moment_is_reported(caplog):
+    params, state = train(clipx.guard(optax.adam(1e-3), None), [1e21, 1])
+    assert "'nu/w'" in str(error_of(state)) and "'nu/w'" in str(clipx.summary(state, params))
+    reporter = clipx.Reporter(every=1)
+    reporter(state, params)
+    reporter(state, params)
+    assert len(caplog.messages) == 1 and "'nu/w'" in caplog.messages[0]
+
+
+def test_infinite_placeholders_and_log_probabilities_are_no_damage():
+    inner = optax.chain(clipx.autoclip(), optax.sgd(0.1), optax.contrib.reduce_on_plateau())
+    params = {"w": array([-INF, 0])}
+    for check_updates in (False, True):
+        tx = clipx.guard(inner, check_updates=check_updates)
+        clipx.raise_if_nonfinite(tx.init(params), params)
+        _, state = run(tx, [{"w": array([0, 1])}], params, value=[1.0])
+        clipx.raise_if_nonfinite(state, params)
+        assert not clipx.was_skipped(state)
+
+
+@pytest.mark.parametrize(
+    ("inner", "gradient", "start", "loss"),
+    [
+        (BAD_SCHEDULE, 1.0, 1.0, 1.0),
+        (optax.adam(1e-3), 1e21, 1.0, 1.0),
+        (optax.contrib.momo(), 1.0, 1.0, NAN),
+        (optax.scale(3e38), 1.0, 3e38, 1.0),
+    ],
+    ids=["schedule", "moment", "loss", "weight"],
+)
+@pytest.mark.parametrize("wrap", [clipx.skip_nonfinite, lambda tx, **k: clipx.guard(tx, None, **k)])
+def test_check_updates_refuses_the_whole_step(wrap, inner, gradient, start, loss):
+    tx = wrap(inner, check_updates=True)
+    params, state = train(tx, [gradient], start, value=[loss])
+    assert_same_bits(params, {"w": array([start, start])})
+    assert_same_bits(
+        clipx.unwrap_state(state, inner.init(params)), jax.tree.map(jnp.asarray, inner.init(params))
+    )
+    assert clipx.was_skipped(state) and clipx.metrics(state)["finite/bad_steps"] == 1
+    error = error_of(state, params)
+    assert error.protected and "Non-finite updates" in str(error)
+    assert "the optimizer made" in " ".join(clipx.summary(state, params).advice)
+
+
+def test_check_updates_changes_nothing_else():
+    params = parameters()
+    plain, checked = (
+        run(
+            clipx.guard(optax.adamw(0.1), history=4, check_updates=x),
+            stream("guard", params),
+            params,
+        )
+        for x in (False, True)
+    )
+    assert_close(checked[0], plain[0])
+    assert jax.eval_shape(lambda: checked) == jax.eval_shape(lambda: plain)
+    assert_close(clipx.metrics(checked[1], params), clipx.metrics(plain[1], params))
+
+
+def test_each_vmapped_run_is_judged_alone():
+    tx = clipx.guard(optax.adam(0.1), None)
+    params = array([[1], [2], [3]])
+    state = jax.vmap(lambda g: tx.update(g, tx.init(g))[1])(array([[1e21], [1], [NAN]]))
+    error = error_of(state, params)
+    assert "in run 0 of 3" in str(error) and "failed: run 0, run 2 (step 0)." in str(error)
+
+
+@pytest.mark.parametrize("wrap", [clipx.skip_spikes, clipx.dynamic_loss_scale])
+def test_a_loss_under_the_wrong_keyword_gets_one_warning(wrap):
+    with pytest.warns(UserWarning, match="`value=`") as warned:
+        run(wrap(optax.identity()), [array(1)] * 3, loss=[1e6] * 3)
+    assert len(warned) == 1
+
+
+@pytest.mark.parametrize("accumulate", [clipx.accumulate, optax.MultiSteps])
+def test_check_updates_outside_an_accumulation_is_refused(accumulate):
+    with pytest.raises(ValueError, match="Put the accumulation outside"):
+        clipx.guard(accumulate(optax.adam(0.1), 2), check_updates=True).init(array(0))
