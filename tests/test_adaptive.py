@@ -188,3 +188,41 @@ def test_own_rule_never_sees_a_nonfinite_norm():
 def test_own_rule_with_wrong_shapes(update, message):
     with pytest.raises(ValueError, match=message):
         scan(clipx.clip_by_threshold(clipx.Threshold(lambda zeros: zeros, update)), [1])
+
+
+@pytest.mark.parametrize(
+    ("quiet", "period", "most"), [(0, 4, 0), (0, 60, 0), (0.05, 4, 36), (0.05, 10, 48)]
+)
+def test_a_second_level_is_learned_and_rare_spikes_are_still_skipped(quiet, period, most):
+    steps = np.arange(6000)
+    norms = np.where((steps >= 100) & (steps % period == 0), 0.5, quiet)
+    norms[-1] = 50
+    skipped = scan(clipx.skip_spikes(PLAIN), norms)[1]["spike/skipped"]
+    assert skipped[:-1].sum() <= most and not skipped[1000:-1].any() and skipped[-1]
+
+
+def test_rare_spikes_never_become_the_level():
+    norms = np.where(np.arange(20_000) % 40 == 39, 100, 1.0)
+    norms[:200] = 1
+    assert scan(clipx.skip_spikes(PLAIN), norms)[1]["spike/skipped"].tolist() == list(norms == 100)
+
+
+def test_rounding_noise_on_a_zero_loss_is_no_spike():
+    losses = np.append(np.zeros(100), np.resize([3e-8, 0, -3e-8, 1.2e-7], 100))
+    assert scan(clipx.skip_spikes(PLAIN), np.ones(200), value=losses)[0].all()
+
+
+@pytest.mark.parametrize("first_step", [0, 2**30])
+def test_the_summary_says_when_skip_spikes_gave_up(first_step):
+    tx = clipx.skip_spikes(PLAIN)
+    _, _, state = scan(tx, calm(), clipx.wrap_state((), tx.init(array(0)), step=first_step))
+    assert "gave up" not in str(clipx.summary(state))
+    _, _, state = scan(tx, calm((slice(100, 180), 50)), state)
+    assert f"At step {first_step + 731}, 'spike' gave up" in str(clipx.summary(state))
+
+
+def test_autoclip_with_a_fixed_limit_survives_a_huge_first_gradient():
+    updates, _, _ = scan(
+        clipx.guard(optax.adam(0.1), clipx.autoclip(max_norm=1.0)), [1e12] + [1] * 200
+    )
+    assert_close(updates[-1], -0.1, 1e-3)

@@ -124,3 +124,31 @@ def test_state_of_something_else():
 def test_per_example_clip_inside_guard():
     with pytest.raises(ValueError, match="removes the batch axis"):
         clipx.guard(SGD, clipx.clip_per_example(1.0))
+
+
+def test_per_example_clip_inside_a_chain_inside_guard():
+    clip = clipx.clip_per_example(1.0)
+    with pytest.raises(ValueError, match="removes the batch axis"):
+        clipx.guard(SGD, optax.chain(clip))
+    with pytest.raises(ValueError, match="removes the batch axis"):
+        clipx.guard(SGD, optax.masked(clip, {"a": True, "b": False})).init(GRADS)
+
+
+@pytest.mark.parametrize("size", [10**9, 1e9, 10**12])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: clipx.guard(SGD, history=n),
+        lambda n: clipx.record_history(SGD, n),
+        lambda n: clipx.skip_spikes(SGD, window=n),
+        lambda n: clipx.autoclip(window=n),
+    ],
+)
+def test_a_size_past_the_limit_is_refused_at_once(make, size):
+    with pytest.raises(ValueError, match=r"at most 10,000,000.*,000,000,000 bytes"):
+        make(size)
+
+
+def test_a_history_of_too_many_bytes_is_refused_before_it_is_made():
+    with pytest.raises(ValueError, match="8,480,000,000 bytes"):
+        clipx.guard(SGD, history=10**7, stacked=True).init(jnp.zeros((100, 1)))

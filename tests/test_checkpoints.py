@@ -129,3 +129,80 @@ def test_moving_from_an_optax_stack(theirs, field, ours):
 def test_wrapping_loses_nothing_in_silence(old, shape, message):
     with pytest.raises(ValueError, match=message):
         clipx.wrap_state(old.init(jnp.ones(shape)), clipx.guard(optax.adam(0.1)).init(jnp.ones(2)))
+
+
+@stores
+def test_a_long_chain_is_wrapped_in_order(through, tmp_path):
+    chain = optax.chain(*(optax.trace(0.9) for _ in range(11)))
+    plain = tuple(optax.TraceState(jnp.full(2, float(i))) for i in range(11))
+    state = clipx.wrap_state(through(plain, None, tmp_path), clipx.guard(chain).init(jnp.ones(2)))
+    assert_same_bits(state[1].inner_state[1], plain)
+
+
+@pytest.mark.parametrize("typed", [True, False])
+@pytest.mark.parametrize("old", [ADAMW, optax.named_chain(("opt", ADAMW))])
+def test_wrapping_into_a_named_chain(old, typed, tmp_path):
+    params = parameters()
+    _, plain = run(old, stream("guard", params)[:2], params)
+    new = optax.named_chain(("opt", GUARDED), ("after", optax.scale(1.0)))
+    state = clipx.wrap_state(
+        plain if typed else through_orbax(plain, None, tmp_path), new.init(params)
+    )
+    assert_same_bits(clipx.unwrap_state(state, old.init(params)), plain)
+
+
+def test_parts_of_a_named_chain_are_matched_by_name():
+    trace, params = optax.trace(0.9), jnp.ones(1)
+    into = optax.named_chain(("z", clipx.guard(trace)), ("a", trace)).init(params)
+    state = clipx.wrap_state(
+        {k: optax.TraceState(x * params) for k, x in (("z", 1), ("a", 2))}, into
+    )
+    assert (state["z"][1].inner_state[1].trace, state["a"].trace) == (1, 2)
+    with pytest.raises(ValueError, match="`state` has no 'a/trace'"):
+        clipx.wrap_state(optax.chain(trace, trace).init(params), into)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: clipx.guard(ADAMW, history=n),
+        lambda n: clipx.skip_spikes(ADAMW, window=n),
+        lambda n: clipx.autoclip(window=n),
+    ],
+)
+def test_a_state_of_another_size_is_refused(make):
+    params = parameters()
+    with pytest.raises(ValueError, match=r"another `window`, `history`.*wrap_state"):
+        run(make(8), [params], params, make(4).init(params))
+
+
+def in_bfloat16(state):
+    return jax.tree.map(lambda x: x.astype(jnp.bfloat16) if x.dtype == jnp.float32 else x, state)
+
+
+def test_a_history_in_a_state_cast_to_bfloat16_reads_right():
+    tx, grads = clipx.guard(optax.identity(), history=4), jnp.array([3.0, 4.0])
+    _, state = run(tx, [2 * grads], state=in_bfloat16(run(tx, [grads])[1]))
+    for cast in (state, in_bfloat16(state)):
+        assert_close(clipx.history(cast)["grad/norm"], [5, 10])
+
+
+@pytest.mark.parametrize("name", ["accumulate", "zclip", "skip_spikes", "dynamic_loss_scale"])
+def test_statistics_cast_to_bfloat16_are_refused(name):
+    tx, params = build(name), parameters()
+    with pytest.raises(ValueError, match="was cast to bfloat16"):
+        run(tx, [params], params, in_bfloat16(tx.init(params)))
+
+
+def test_a_post_mortem_of_an_nnx_checkpoint(tmp_path):
+    model = nnx.Linear(3, 4, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, clipx.guard(ADAMW, history=4), wrt=nnx.Param)
+    optimizer.update(model, jax.tree.map(lambda x: x * jnp.nan, nnx.state(model)))
+    raw = through_orbax(
+        {"model": nnx.state(model), "optimizer": nnx.state(optimizer)}, None, tmp_path
+    )
+    expected = clipx.summary(optimizer, nnx.state(model))
+    assert str(clipx.summary(raw["optimizer"], raw["model"])) == str(expected)
+
+    nnx.update(optimizer, clipx.reset_metrics(nnx.state(optimizer)))
+    clipx.raise_if_nonfinite(optimizer, nnx.state(model))

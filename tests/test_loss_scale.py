@@ -96,3 +96,28 @@ def test_overflow_from_unscaling_is_skipped():
 def test_scale_loss_needs_a_scale():
     with pytest.raises(ValueError, match=r"exactly one `clipx\.dynamic_loss_scale`"):
         clipx.scale_loss(1.0, clipx.guard(PLAIN).init(array(0)))
+
+
+def test_a_bad_batch_leaves_the_scale_alone():
+    bad = np.arange(4000) % 200 == 199
+    tx, values = clipx.dynamic_loss_scale(PLAIN), np.where(bad, NAN, 1)
+    _, metrics, state = scan(tx, values, value=values)
+    assert metrics["loss_scale/scale"].min() == 2**15 and metrics["loss_scale/scale"][-1] == 2**16
+    assert metrics["loss_scale/bad_steps"][-1] == 20
+    with pytest.raises(clipx.NonFiniteGradientError, match="the batch") as caught:
+        clipx.raise_if_nonfinite(state)
+    assert "min_scale" not in str(caught.value)
+
+
+@pytest.mark.parametrize("outer", [clipx.guard, clipx.skip_spikes, clipx.dynamic_loss_scale])
+def test_a_skip_outside_the_loss_scale_is_refused(outer):
+    with pytest.raises(ValueError, match="Put `dynamic_loss_scale` outermost"):
+        outer(optax.chain(clipx.dynamic_loss_scale(PLAIN))).init(array(0))
+
+
+def test_two_leaves_that_are_one_array():
+    params = dict.fromkeys("ab", array([1], jnp.float16))
+    tx = clipx.dynamic_loss_scale(optax.trace(0.9), mask={"a": True, "b": False})
+    trace = tx.init(params).inner_state.trace
+    assert (trace["a"].dtype, trace["b"].dtype) == (jnp.float32, jnp.float16)
+    assert jax.eval_shape(lambda: trace) == jax.eval_shape(tx.init, params).inner_state.trace

@@ -133,3 +133,55 @@ def test_host_readers_make_one_transfer_of_the_records_alone(reader, monkeypatch
     monkeypatch.setattr(jax, "device_get", spy)
     reader(state, params)
     assert len(fetched) == 1 and fetched[0] < 200
+
+
+def test_steps_that_apply_if_finite_hides_are_seen():
+    tx = optax.apply_if_finite(clipx.guard(optax.adam(0.1), history=4), 100)
+    _, state = run(tx, [array(x) for x in (1, 1, NAN, NAN)])
+    assert clipx.was_skipped(state) and "2 of 4 steps" in str(clipx.summary(state))
+    with pytest.raises(clipx.NonFiniteGradientError, match="apply_if_finite") as caught:
+        clipx.raise_if_nonfinite(state, array(0), tolerate=1)
+    assert (caught.value.step, caught.value.length) == (2, 2)
+    _, state = run(tx, [array(1)], state=state)
+    assert not clipx.was_skipped(state)
+    clipx.raise_if_nonfinite(state, tolerate=2)
+    with pytest.raises(clipx.NonFiniteGradientError, match="since ended"):
+        clipx.raise_if_nonfinite(state)
+
+
+def test_a_history_around_apply_if_finite_keeps_its_columns():
+    inner = optax.apply_if_finite(clipx.guard(PLAIN), 100)
+    _, state = run(clipx.record_history(inner, 4), [array(x) for x in (1, 2, NAN)])
+    assert (
+        state.statistics["rows"].shape
+        == clipx.guard(PLAIN, history=4).init(array(0)).statistics["rows"].shape
+    )
+    assert_close(clipx.history(state)["grad/norm"], [1, 2, 2])
+
+
+def test_many_leaves_need_no_program_with_an_output_for_each(monkeypatch):
+    params = {f"leaf{i}": array(i) for i in range(1000)}
+    state = clipx.report_norms().init(params)
+    monkeypatch.setattr(jnp, "unstack", None)
+    found = clipx.metrics(state, params)
+    assert len(found) == 1001 and isinstance(found["grad/norm/leaf999"], jax.Array)
+
+
+def test_runs_that_all_end_in_nan_are_told_apart():
+    tx = clipx.record_history(clipx.report_norms(), 4)
+
+    def two_steps(first):
+        return tx.update(array(NAN), tx.update(first, tx.init(first))[1])[1]
+
+    with pytest.raises(ValueError, match="2 different runs"):
+        clipx.history(jax.vmap(two_steps)(array([1, 2])))
+
+
+def test_fields_that_share_a_name_with_optax_can_be_fetched():
+    def theirs(path, _):
+        return not any(getattr(key, "name", "") in ("record", "statistics") for key in path)
+
+    plateau = clipx.dynamic_loss_scale(optax.contrib.reduce_on_plateau()).init(array(0))
+    assert optax.tree.get(plateau, "scale", filtering=theirs) == 1
+    lbfgs = clipx.accumulate(optax.lbfgs(), 2).init(array([0]))
+    assert optax.tree.get(lbfgs, "value", filtering=theirs) == jnp.inf

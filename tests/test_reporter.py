@@ -63,3 +63,27 @@ def test_totals_carry_across_a_reset(caplog):
 def test_state_without_records_fails_at_the_first_call():
     with pytest.raises(ValueError, match="no clipx records"):
         clipx.Reporter()(optax.adam(0.1).init(array(0)))
+
+
+@pytest.mark.parametrize(
+    ("period", "reset_first"), [(10, False), (10, True), (7, False), (1, True)]
+)
+def test_resets_do_not_hide_a_streak(period, reset_first):
+    reporter, state, update = (
+        clipx.Reporter(every=10, tolerate=20),
+        TX.init(array(0)),
+        jax.jit(TX.update),
+    )
+    with pytest.raises(clipx.NonFiniteGradientError) as caught:
+        for step in range(1, 100):
+            _, state = update(array(1 if step < 4 else NAN), state)
+            before = state
+            state = clipx.reset_metrics(state) if step % period == 0 else state
+            reporter(state if reset_first else before)
+    assert (caught.value.step, caught.value.length, caught.value.leaves) == (3, 27, ("leaf 0",))
+
+
+def test_replicas_are_warned_of_once(caplog):
+    replicated = jax.tree.map(lambda x: x[None].repeat(4, 0), once(TX, array(NAN))[1])
+    clipx.Reporter().flush(replicated)
+    assert len(caplog.messages) == 1 and "in run" not in caplog.messages[0]

@@ -2,10 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+import oracle
 import pytest
 from catalog import make, stream, taking
-from support import assert_close, random_like, run
+from support import NAN, array, assert_close, once, random_like, run
 
 import clipx
 
@@ -45,3 +47,22 @@ def test_a_clip_inside_guard_inherits_it():
 def test_traced_metrics_ask_for_it():
     with pytest.raises(ValueError, match="pass the same `stacked=`"):
         jax.jit(clipx.metrics)(clipx.report_norms(stacked=STACKED).init(PARAMS), PARAMS)
+
+
+def test_a_jitted_clip_is_traced_again_for_other_inherited_settings():
+    clip = clipx.adaptive_grad_clip(0.5)
+    clip = clip._replace(update=jax.jit(clip.update))
+    weights, grads = array([[3, 4], [0, 1]]), array([[30, 40], [0, 20]])
+    for stacked, axis in ((None, 0), (True, 1), (None, 0)):
+        updates, _ = once(clipx.guard(optax.identity(), clip, stacked=stacked), grads, weights)
+        assert_close(updates, oracle.unit_clip(np.asarray(grads), np.asarray(weights), axis, 0.5))
+
+
+def test_a_masked_out_scalar_need_not_be_stacked():
+    tx = clipx.guard(optax.identity(), stacked=True, mask={"layers": True, "gain": False})
+    steps = [{"layers": array([[3], [4]]), "gain": array(x)} for x in (NAN, 7)]
+    updates, state = run(tx, steps)
+    assert_close(
+        updates, [{"layers": [[0], [0]], "gain": 0}, {"layers": [[0.6], [0.8]], "gain": 7}]
+    )
+    assert clipx.metrics(state, steps[0])["grad/norm/layers/1"] == 4

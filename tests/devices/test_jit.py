@@ -9,7 +9,7 @@ import pytest
 from catalog import NAMES, make
 from flax import nnx
 from jax.sharding import AxisType
-from layouts import PARAMS, gradient_specs, mesh_of, on_one_device, place, steps_of
+from layouts import PARAMS, SPECS, gradient_specs, mesh_of, on_one_device, place, steps_of
 from support import assert_close
 
 import clipx
@@ -68,3 +68,29 @@ def test_nnx_optimizer_with_sharded_parameters(kind):
         nnx.jit(lambda model, opt: opt.update(model, nnx.state(model)))(model, optimizer)
     assert_close(model.kernel[...], jnp.full((4, 4), 0.75))
     assert clipx.metrics(optimizer, nnx.state(model))["grad/norm/kernel"] == 4
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_init_outside_the_explicit_mesh(name):
+    mesh, tx = mesh_of(AxisType.Explicit), make(name)
+    params, grads = place(PARAMS, mesh), place(steps_of(name)[0], mesh, gradient_specs(name))
+    state = tx.init(params)
+    updates, after = jax.jit(tx.update)(grads, state, params)
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(tx.update)(grads, state, params)[0], updates)
+    assert_close(updates, on_one_device(name)[0][0], 1e-4, 1e-7)
+    assert clipx.summary(after, params).facts
+
+
+@pytest.mark.parametrize("name", ["guard", "skip_spikes", "dynamic_loss_scale", "accumulate"])
+@pytest.mark.parametrize("split_gradient", [True, False])
+def test_a_gradient_that_is_split_unlike_its_parameters(name, split_gradient):
+    mesh, tx = mesh_of(AxisType.Explicit), make(name)
+    layouts = SPECS, dict.fromkeys(SPECS, jax.P())
+    of_grads, of_params = layouts if split_gradient else layouts[::-1]
+    with jax.set_mesh(mesh):
+        params = place(PARAMS, mesh, of_params)
+        state = tx.init(params)
+        for grads, right in zip(steps_of(name), on_one_device(name)[0], strict=True):
+            updates, state = jax.jit(tx.update)(place(grads, mesh, of_grads), state, params)
+            assert_close(updates, right, 1e-4, 1e-7)

@@ -164,3 +164,37 @@ def test_pmap_equals_one_device(name):
     for grads, expected in zip(steps_of(name), on_one_device(name)[0], strict=True):
         updates, state = update(split(grads), state, split(PARAMS))
         assert_close(updates, split(expected), 1e-4)
+
+
+def inside_guard(function, check_vma):
+    """`function` of the gradient `[3, 4]`, split in two, inside a guard that knows the specs."""
+    inner = function if isinstance(function, tuple) else optax.stateless(lambda g, _: function(g))
+    tx, grads = clipx.guard(inner, None, specs={"w": P("x")}), {"w": array([3, 4])}
+    return mapped(lambda g: tx.update(g, tx.init(g))[0], P("x"), P("x"), check_vma)(grads)["w"]
+
+
+@checks
+def test_inherited_specs_serve_the_same_leaves_and_nothing_else(check_vma):
+    assert_close(inside_guard(lambda g: clipx.clip_grad_norm(g, 1.0)[0], check_vma), [0.6, 0.8])
+    for other in (
+        lambda g: {"w": clipx.clip_grad_norm(g["w"], 1.0)[0]},
+        optax.flatten(clipx.clip_by_global_norm(1.0)),
+    ):
+        with pytest.raises(ValueError, match="do not describe the leaf"):
+            inside_guard(other, check_vma)
+
+    def own_specs(g):
+        return {"w": clipx.clip_grad_norm(g["w"], 1.0, specs=P("x"))[0]}
+
+    def norm_of_norms(g):
+        return {"w": 0 * g["w"] + clipx.global_norm(clipx.leaf_norms(g))}
+
+    assert_close(inside_guard(own_specs, check_vma), [0.6, 0.8])
+    assert_close(inside_guard(norm_of_norms, check_vma), [5, 5])
+
+
+@checks
+def test_a_bad_update_on_one_device_makes_all_skip(check_vma):
+    tx = clipx.guard(optax.scale(1e30), None, check_updates=True, specs=P("x"))
+    update = mapped(lambda g: tx.update(g, tx.init(g))[0], P("x"), P("x"), check_vma)
+    assert_close(update(array([1, 1e10])), [0, 0])
