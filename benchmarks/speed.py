@@ -50,6 +50,13 @@ def core(model: Model, rounds: int) -> None:
 
 
 @suite
+def check_updates(model: Model, rounds: int) -> None:
+    txs = {"bare": ADAMW, "guard": clipx.guard(ADAMW)}
+    txs["guard(check_updates=True)"] = clipx.guard(ADAMW, check_updates=True)
+    compare("Checking the optimizer's output", txs, model, rounds, "bare", "guard")
+
+
+@suite
 def bfloat16(model: Model, rounds: int) -> None:
     model = dataclasses.replace(model, dtype=jnp.bfloat16)
     compare("AdamW", trio(), model, rounds, "bare", "optax stack")

@@ -56,6 +56,7 @@ def pipelines() -> dict[str, Any]:
         "optax stack": optax_stack(ADAMW),
         "bare AdamW": ADAMW,
         "guard": guard,
+        "guard(check_updates=True)": clipx.guard(ADAMW, check_updates=True),
         "chained by hand": by_hand(ADAMW),
         "skip_nonfinite": clipx.skip_nonfinite(ADAMW),
         **{name: optax.chain(tx, ADAMW) for name, tx in chained.items()},
