@@ -97,7 +97,7 @@ def relu_rnn() -> Task:
         return jnp.mean((affine(p["out"], h)[:, 0] - inputs.prod(-1).sum(0)) ** 2)
 
     # An untrained net's error is so large that a constant answer would look like most of the fall.
-    return Task(init, loss, 0.01, score=lambda p, key: jnp.log(loss(p, key)))
+    return Task(init, loss, 0.03, score=lambda p, key: jnp.log(loss(p, key)))
 
 
 def moons(key: jax.Array, n: int) -> jax.Array:
@@ -157,7 +157,7 @@ def neural_ode() -> Task:
         learned = path(lambda x: through(p, x, jax.nn.softplus), start)
         return jnp.mean(jnp.abs(learned - path(pendulum, start)))
 
-    return Task(lambda key: mlp(key, 2, 24, 24, 2, last=0.1), loss, 0.01)
+    return Task(lambda key: mlp(key, 2, 24, 24, 2, last=0.1), loss, 0.03)
 
 
 def deep_sgd() -> Task:
@@ -207,5 +207,6 @@ def rl_agent() -> Task:
 
 TASKS = {f.__name__: f for f in (transformer, relu_rnn, flow, deep_sgd, rl_agent, vae, neural_ode)}
 # autopilot's settings were chosen without running it on these two, or on the final seeds.
+# Each good rate is at or just below the best of optax, on a grid of factors of three.
 HELD_OUT = ("vae", "neural_ode")
 TUNING_SEEDS, FINAL_SEEDS = (0, 1, 2), (100, 101, 102, 103, 104)
