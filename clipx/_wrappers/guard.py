@@ -52,45 +52,68 @@ def guard(
     >>> print(updates, clipx.metrics(state)["grad/norm"])
     [-1.5 -2. ] 5.0
     """
-    protected = validate.optimizer("inner", inner)
     history = validate.slots("history", history, 0, 4)
-    if name is not None:
-        validate.prefix(name)
-    prefix = "" if name is None else f"{name}/"
-
-    if isinstance(clip, optax.GradientTransformation):
-        try:
-            trial = jax.eval_shape(clip.init, ())
-        except Exception:  # This clip needs the real tree, so `init` checks it.
-            trial = ()
-        _refuse_per_example(trial)
-        if mask is not None:
-            clip = optax.masked(clip, functools.partial(_flags, mask))
-        protected = optax.chain(clip, protected)
-    elif clip is not None:
-        validate.limit("clip", clip)
-        protected = optax.chain(
-            clip_by_global_norm(clip, name=f"{prefix}clip", mask=mask), protected
-        )
-
-    # Integer leaves cannot be NaN. The report refuses those that `mask` does not leave out.
-    checked = None if mask is None else _float_leaves
+    prefix, scope = name_prefix(name), checked_scope(mask, stacked, specs)
     stack = optax.chain(
         report_norms(name=f"{prefix}grad", mask=mask),
         skip_nonfinite(
-            protected, check_updates=check_updates, name=f"{prefix}finite", mask=checked
+            clipped(inner, clip, prefix, mask),
+            check_updates=check_updates,
+            name=f"{prefix}finite",
+            mask=scope.mask,
         ),
     )
-    if history:
-        stack = record_history(stack, history)
-    if mask is not None and stacked is not None:
+    return measured_once(record_history(stack, history) if history else stack, scope)
+
+
+def name_prefix(name: str | None) -> str:
+    if name is None:
+        return ""
+    validate.prefix(name)
+    return f"{name}/"
+
+
+def checked_scope(mask: PyTree, stacked: PyTree, specs: PyTree) -> Scope:
+    """Every leaf that can hold a NaN, whatever `mask` leaves out."""
+    if mask is None:
+        return Scope(None, stacked, specs)
+    if stacked is not None:
         stacked = functools.partial(_without_masked_scalars, stacked, mask)
-    scope = Scope(checked, stacked, specs)
+    # Integer leaves cannot be NaN. The report refuses those that `mask` does not leave out.
+    return Scope(_float_leaves, stacked, specs)
+
+
+def clipped(inner: Optimizer, clip: Any, prefix: str, mask: PyTree) -> Transformation:
+    """`inner` behind the `clip` argument of `guard` or `autopilot`."""
+    optimizer = validate.optimizer("inner", inner)
+    if clip is None:
+        return optimizer
+    if not isinstance(clip, optax.GradientTransformation):
+        validate.limit("clip", clip)
+        return optax.chain(clip_by_global_norm(clip, name=f"{prefix}clip", mask=mask), optimizer)
+
+    try:
+        trial = jax.eval_shape(clip.init, ())
+    except Exception:  # This clip needs the real tree, so only `init` can check it.
+        trial = ()
+    _refuse_per_example(trial)
+    if mask is not None:
+        clip = optax.masked(clip, functools.partial(_flags, mask))
+    both = optax.chain(clip, optimizer)
+
+    def init(params: PyTree) -> PyTree:
+        state = both.init(params)
+        _refuse_per_example(state[0])
+        return state
+
+    return Transformation(init, both.update)
+
+
+def measured_once(stack: Transformation, scope: Scope) -> Transformation:
+    """`stack`, whose parts inherit the settings of `scope` and share one read of the gradient."""
 
     def init(params: PyTree) -> PyTree:
         with scope.handed_down(params):
-            if isinstance(clip, optax.GradientTransformation):
-                _refuse_per_example(jax.eval_shape(lambda: clip.init(params)))
             return stack.init(params)
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
