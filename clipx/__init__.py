@@ -17,7 +17,9 @@ from clipx._clips.functions import all_finite, clip_grad_norm, global_norm, leaf
 from clipx._clips.per_example import clip_per_example
 from clipx._clips.zclip import zclip
 from clipx._readers.errors import NonFiniteGradientError, raise_if_nonfinite
+from clipx._readers.health import UnhealthyRunError, is_healthy, raise_if_unhealthy
 from clipx._readers.history import history
+from clipx._readers.incidents import Incident, incidents
 from clipx._readers.metrics import metrics, reset_metrics, was_skipped
 from clipx._readers.migrate import unwrap_state, wrap_state
 from clipx._readers.reporter import Reporter
@@ -29,24 +31,31 @@ from clipx._wrappers.guard import guard
 from clipx._wrappers.loss_scale import dynamic_loss_scale, scale_loss
 from clipx._wrappers.nonfinite import skip_nonfinite
 from clipx._wrappers.observers import check_finite, report_norms
+from clipx._wrappers.pilot.autopilot import autopilot, rewind
+from clipx._wrappers.pilot.health import check_health
+from clipx._wrappers.pilot.reset import reset_health
 from clipx._wrappers.record_history import record_history
 from clipx._wrappers.spikes import skip_spikes
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Incident",
     "NonFiniteGradientError",
     "Reporter",
     "SkipRule",
     "Summary",
     "Threshold",
+    "UnhealthyRunError",
     "accumulate",
     "adagc",
     "adaptive_grad_clip",
     "all_finite",
     "apply_gradients",
     "autoclip",
+    "autopilot",
     "check_finite",
+    "check_health",
     "clamp",
     "clip_by_block_rms",
     "clip_by_global_norm",
@@ -60,14 +69,19 @@ __all__ = [
     "global_norm",
     "guard",
     "history",
+    "incidents",
+    "is_healthy",
     "leaf_norms",
     "metrics",
     "plot",
     "raise_if_nonfinite",
+    "raise_if_unhealthy",
     "record_history",
     "report_norms",
     "reset_accumulation",
+    "reset_health",
     "reset_metrics",
+    "rewind",
     "scale_loss",
     "skip_if",
     "skip_nonfinite",

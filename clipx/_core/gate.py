@@ -30,6 +30,8 @@ class SelfGating(optax.GradientTransformationExtraArgs):
     """A transformation that can refuse a step more cheaply than by selecting its whole state."""
 
     update_if: Callable[..., tuple[PyTree, PyTree]]
+    # Whether it refuses non-finite steps by itself, and needs to see them to judge the run.
+    screens: bool = False
 
 
 def gate(

@@ -75,6 +75,12 @@ class Leaves:
     picked: list[int]
     names: list[str]
     layouts: tuple[Layout, ...]
+    has_specs: bool = False
+
+    @property
+    def named_axes(self) -> mesh.Axes | None:
+        """The manual axes that `specs` names, or None if no `specs` was given."""
+        return mesh.union(layout.axes for layout in self.layouts) if self.has_specs else None
 
     @property
     def values(self) -> list[Any]:
@@ -163,8 +169,7 @@ class Scope:
         validate.step_value(argument, value)
         named = None
         if self.sets("specs"):
-            leaves = Scope(stacked=False, specs=self.specs).of_params(updates)
-            named = mesh.union(layout.axes for layout in leaves.layouts)
+            named = Scope(stacked=False, specs=self.specs).of_params(updates).named_axes
         return mesh.pmean_if_varying(dtypes.scalar(value, jnp.float32), named)
 
     def _setting(self, argument: str, leaves: Leaves) -> list[Any]:
@@ -194,7 +199,7 @@ class Scope:
                 parts = mesh.size(layout.split[0]) if layout.split else 1
                 layout = layout._replace(layers=np.shape(x)[0] * parts)
             layouts.append(layout)
-        return dataclasses.replace(leaves, layouts=tuple(layouts))
+        return dataclasses.replace(leaves, layouts=tuple(layouts), has_specs=self.sets("specs"))
 
 
 def _candidates(tree: PyTree, *, strict: bool, mask: PyTree) -> Leaves:

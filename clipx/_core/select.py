@@ -62,21 +62,29 @@ def _zero_all(ok: Array, values: list[Array]) -> list[Array]:
 
 
 def count_either(first: Array, second: Array) -> Array:
-    """How many flags on this device are set in two masks. One set in both may count twice.
+    """How many flags on this device are set in two masks. One set in both counts twice."""
+    if first.ndim and first.shape[-1] < 2**30:
+        return sum_both(first.astype(jnp.int32), second.astype(jnp.int32))
+    return sum_both(first.astype(jnp.float32), second.astype(jnp.float32))
+
+
+def sum_both(first: Array, second: Array) -> Array:
+    """The float32 sum of two arrays on this device, without storing either.
 
     XLA on CPU stores the whole input of a plain sum, but fuses that of a sum of pairs (seen on jax
     0.10 to 0.12). Without that, the `methods` and `check_updates` benchmarks show scratch memory.
     """
 
     def plain(first: Array, second: Array) -> Array:
-        return jnp.sum(first | second, dtype=jnp.float32)
+        return jnp.sum(first + second, dtype=jnp.float32)
 
     def in_pairs(first: Array, second: Array) -> Array:
-        flags = first.astype(jnp.int32), second.astype(jnp.int32)
-        zeros, last = (jnp.int32(0), jnp.int32(0)), (first.ndim - 1,)
-        rows = jax.lax.reduce(flags, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), last)
+        zero, last = np.zeros((), first.dtype), (first.ndim - 1,)
+        rows = jax.lax.reduce(
+            (first, second), (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), last
+        )
         return jnp.sum(rows[0] + rows[1], dtype=jnp.float32)
 
-    if first.ndim and first.shape[-1] < 2**30 and jax.device_count() == 1:
+    if first.ndim and jax.device_count() == 1:
         return platform.choose(first, second, cpu=in_pairs, other=plain)
     return plain(first, second)

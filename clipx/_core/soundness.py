@@ -20,7 +20,7 @@ def spoils_weights(updates: PyTree, params: PyTree) -> Array:
     """Whether adding `updates` makes a weight on this device non-finite."""
     weights = weights_beside(updates, params)
     pairs = zip(jax.tree.leaves(updates), weights, strict=True)
-    return any_of([_spoils_weight(x, w) for x, w in pairs if dtypes.is_inexact(x)])
+    return any_of([spoils_weight(x, w) for x, w in pairs if dtypes.is_inexact(x)])
 
 
 def weights_beside(updates: PyTree, params: PyTree) -> list[Any]:
@@ -35,13 +35,11 @@ def weights_beside(updates: PyTree, params: PyTree) -> list[Any]:
     ]
 
 
-@jax.jit
-def spoiled(update: Array, weight: Array | None) -> Array:
-    """The elements of `update` that are not finite, or that take a finite weight out of range."""
+def moved(update: Array, weight: Array | None) -> Array:
+    """The weight after `update`. For want of a weight, the update itself."""
     if weight is None or not dtypes.is_inexact(weight):
-        return ~jnp.isfinite(update)
-    moved = (dtypes.widen(weight) + dtypes.widen(update)).astype(weight.dtype)
-    return ~jnp.isfinite(update) | (jnp.isfinite(weight) & ~jnp.isfinite(moved))
+        return update
+    return (dtypes.widen(weight) + dtypes.widen(update)).astype(weight.dtype)
 
 
 def spoils_state(new: list[Any], old: list[Any]) -> Array:
@@ -57,8 +55,9 @@ def _newly_nonfinite(new: Array, old: Array) -> Array:
 
 
 @jax.jit
-def _spoils_weight(update: Array, weight: Array | None) -> Array:
-    return _any_in(jnp.isnan(update), spoiled(update, weight))
+def spoils_weight(update: Array, weight: Array | None) -> Array:
+    was_finite = True if weight is None else jnp.isfinite(weight)
+    return _any_in(~jnp.isfinite(update), was_finite & ~jnp.isfinite(moved(update, weight)))
 
 
 def _any_in(first: Array, second: Array) -> Array:

@@ -54,19 +54,24 @@ def survey(roots: list[RecordView], params: PyTree, runs: tuple[int, ...]) -> li
     """The fields of `Damage`, reduced on the device for each run, and left there."""
     paths, flat, _ = flatten_with_paths(trained_part(params))
     weights = dict(zip(leaf_names(paths), flat, strict=True))
-    arrays = [
-        pair for found in _outermost_skips(roots) for pair in foreign_arrays(found.inner_state)
-    ]
-    shown = [tuple(_without_nesting(path)) for path, _ in arrays]
-    moments: dict[str, Any] = {}
-    placeholders: dict[str, Any] = {}
-    for name, (path, x) in zip(leaf_names(shown), arrays, strict=True):
-        moment = np.ndim(x) > len(runs) or _MOMENTS.intersection(path)
-        (moments if moment else placeholders)[name] = x
+    groups = weights, *protected_arrays(roots, len(runs))
     return [
         {name: _extremes(x, runs) for name, x in group.items() if _has_values(x)}
-        for group in (weights, moments, placeholders)
+        for group in groups
     ]
+
+
+def protected_arrays(roots: list[RecordView], run_axes: int) -> tuple[dict[str, Any], ...]:
+    """The float arrays of the optimizers inside skips: their moments, and their other scalars."""
+    arrays = [pair for x in _outermost_skips(roots) for pair in foreign_arrays(x.inner_state)]
+    shown = leaf_names([_without_nesting(path) for path, _ in arrays])
+    moments: dict[str, Any] = {}
+    placeholders: dict[str, Any] = {}
+    for name, (path, x) in zip(shown, arrays, strict=True):
+        if hasattr(x, "dtype") and dtypes.is_inexact(x):
+            moment = x.ndim > run_axes or _MOMENTS.intersection(path)
+            (moments if moment else placeholders)[name] = x
+    return moments, placeholders
 
 
 def _outermost_skips(roots: list[RecordView]) -> list[RecordView]:

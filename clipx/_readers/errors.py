@@ -1,7 +1,7 @@
 """Turning a run of non-finite steps into an error that says what to do."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from clipx._base import validate
@@ -66,19 +66,20 @@ def raise_if_nonfinite(state: PyTree, params: PyTree = None, *, tolerate: int = 
 
 
 def raise_for(runs: list[Run], params: PyTree, tolerate: int) -> None:
-    """Raises the error of the first run that failed, and names the others in it."""
     namer = Namer(params)
-    errors = {i: e for i, run in enumerate(runs) if (e := _error(run, namer, tolerate)) is not None}
-    if errors:
-        first = next(iter(errors.values()))
-        first.args = (first.args[0] + failed_runs(errors, len(runs)),)
-        raise first
+    raise_first([_error(run, namer, tolerate) for run in runs])
 
 
-def failed_runs(errors: Mapping[int, Any], runs: int) -> str:
-    """A line that names every run with an error, if there are several."""
-    each = ", ".join(f"run {i}" + f" (step {e.step})" * (e.step >= 0) for i, e in errors.items())
-    return f"\n{len(errors)} of {runs} runs failed: {each}." if len(errors) > 1 else ""
+def raise_first(errors: Sequence[Any]) -> None:
+    """Raises the first of the runs' errors that is not None, with a line that names the others."""
+    failed = {i: error for i, error in enumerate(errors) if error is not None}
+    if not failed:
+        return
+    first = next(iter(failed.values()))
+    if len(failed) > 1:
+        each = [f"run {i}" + f" (step {e.step})" * (e.step >= 0) for i, e in failed.items()]
+        first.args = (f"{first}\n{len(failed)} of {len(errors)} runs failed: {', '.join(each)}.",)
+    raise first
 
 
 def _error(run: Run, namer: Namer, tolerate: int) -> NonFiniteGradientError | None:

@@ -15,7 +15,9 @@ from clipx._record.fields import Fields
 from clipx._record.find import RecordView, is_entry, rewrite
 
 # The fields in which the wrappers of clipx and optax keep the state of what they wrap.
-_INNER = frozenset({"inner_state", "inner_opt_state", "base_optimizer_state", "fast_state"})
+_INNER = frozenset(
+    {"inner_state", "inner_opt_state", "base_optimizer_state", "fast_state", "pilot"}
+)
 
 
 def wrap_state(state: PyTree, into: PyTree, *, step: int = 0) -> PyTree:

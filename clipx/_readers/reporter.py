@@ -8,8 +8,10 @@ from clipx._base import validate
 from clipx._base.types import PyTree
 from clipx._readers.errors import raise_for
 from clipx._readers.fetch import fetch
+from clipx._readers.health import raise_for_trouble
 from clipx._readers.history import require_records
 from clipx._readers.rows import Namer, listing, nonfinite_rows, quoted
+from clipx._record.fields import Fields
 from clipx._record.find import RecordView, walk
 from clipx._record.kinds import NONFINITE, Event
 from clipx._record.streaks import was_cut
@@ -47,7 +49,8 @@ class Reporter:
     Args:
       every: The number of calls between two transfers.
       tolerate: Halt with `NonFiniteGradientError` after a longer run of bad steps than this, or
-        once the weights or the optimizer's state hold NaN or Inf.
+        once the weights or the optimizer's state hold NaN or Inf. It also halts with
+        `UnhealthyRunError` where `raise_if_unhealthy` would.
       logger: Where to warn. By default, the logger named `clipx`.
 
     >>> tx, reporter = clipx.guard(optax.sgd(0.1)), clipx.Reporter(every=50, tolerate=10)
@@ -104,7 +107,10 @@ class Reporter:
             if damaged.is_news(growth):
                 self._logger.warning("%s%s", run.damage.describe(suspicious=False)[-1], run.where)
         if self._tolerate is not None:
-            raise_for(runs, params, self._tolerate)
+            raise_for_trouble(runs, params)
+            records = list(walk(runs[0].roots))
+            if any(x.checks for x in records) or not any(x.has(Fields.fit) for x in records):
+                raise_for(runs, params, self._tolerate)
 
 
 def _restore_streak(found: RecordView) -> None:

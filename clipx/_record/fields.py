@@ -86,3 +86,25 @@ class Fields:
     # The ring that holds a history.
     filled = Field()
     position = Field()
+
+    # The health of a run. `trouble` and `onset` are those of the latest trouble.
+    loss = Field()
+    has_loss = Field()
+    unhealthy_steps = Field()
+    fit = Field()
+    last_healthy = Field()
+    trouble = Field()
+    onset = Field()
+    level = Field()
+    best_level = Field()
+    dead_rows = Field(key="dead", per_leaf=True)
+
+    # The pilot's gate, its incident log and its rewinds.
+    applied = Field()
+    bad_updates = Field()
+    total = Field()
+    rewinds = Field()
+    rate_scale = Field()
+    phase = Field()
+    saved_at = Field()
+    excused = Field()

@@ -7,7 +7,9 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from clipx._record.codes import Trouble
 from clipx._record.fields import Field, Fields
+from clipx._record.log import FETCHED
 from clipx._record.streaks import start_to_remember
 
 
@@ -74,6 +76,11 @@ def _clipped_and_dropped(now: Fields) -> tuple[str, str]:
     return "Clipped", _clipped(now) + (dropped if now.dropped_examples else "")
 
 
+def _latest_trouble(now: Fields) -> str:
+    return f"{Trouble(now.trouble).name.lower()} from step {now.onset}"
+
+
+_COUNTS_STEPS = Kind(counters={Fields.steps_since_reset: 0})
 _CLIP = Kind(
     counters=dict.fromkeys(
         (Fields.steps_since_reset, Fields.finite_steps, Fields.clipped_steps, Fields.clip_rate), 0
@@ -151,6 +158,29 @@ KINDS: dict[str, Kind] = {
         window_open=lambda now: now.micro_step > 0,
         tally=lambda now: ("Windows", f"{now.step:,}, and {now.micro_step} micro-steps more"),
         counts_calls=False,
+    ),
+    "check_health": _extended(
+        _COUNTS_STEPS,
+        Event(Fields.unhealthy_steps, "unhealthy steps", _latest_trouble),
+        tally=lambda now: ("Unhealthy", _share(now.unhealthy_steps, now.steps_since_reset)),
+    ),
+    "finite_screen": _SKIP_NONFINITE,
+    "spike_screen": _extended(
+        _COUNTS_STEPS,
+        Event(Fields.skipped_steps, "skipped steps"),
+        tally=lambda now: ("Skipped", _share(now.skipped_steps, now.steps_since_reset)),
+    ),
+    "pilot": _extended(
+        _COUNTS_STEPS,
+        Event(Fields.bad_updates, "steps on which the optimizer made NaN or Inf"),
+        reached_inner=lambda now: now.applied,
+        skips=True,
+    ),
+    "incident_log": dataclasses.replace(_COUNTS_STEPS, fetched=FETCHED),
+    "rewind": _extended(
+        _COUNTS_STEPS,
+        Event(Fields.rewinds, "rewinds", lambda now: f"the step size is at {now.rate_scale:.2g}"),
+        tally=lambda now: ("Rewinds", f"{now.rewinds:,}; step size times {now.rate_scale:.2g}"),
     ),
     "record_history": Kind(fetched=("rows",)),
     # optax's wrappers write no record. `find_records` makes one up, since they hold steps back too.

@@ -40,17 +40,21 @@ class Recorder:
         notes: Mapping[str, Any] | None = None,
         *,
         stacked: bool = False,
+        rows: bool = False,
     ) -> Record:
-        """A record from initial values: a bool, an int and a float give bool, int32 and float32."""
+        """A record from initial values: a bool, an int and a float give bool, int32 and float32.
+
+        It notes the identity of each row if it has per-leaf values, or if `rows` asks for that.
+        """
         notes = dict(notes or {})
         vectors: dict[str, Any] = {
             key: np.full(leaves.rows, value) for key, value in (per_leaf or {}).items()
         }
-        if vectors:
+        if vectors or rows:
             ids = np.zeros((1, 2), np.uint32)
             if leaves.names:
-                rows = [layout.rows for layout in leaves.layouts]
-                ids = np.repeat(leaf_ids(leaves.names), rows, axis=0)
+                counts = [layout.rows for layout in leaves.layouts]
+                ids = np.repeat(leaf_ids(leaves.names), counts, axis=0)
             notes.update(id_high=ids[:, 0], id_low=ids[:, 1])
             if stacked:
                 layers = [np.arange(x.layers) if x.layers else [-1] for x in leaves.layouts]

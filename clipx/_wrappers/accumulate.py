@@ -115,6 +115,7 @@ def accumulate(
 
     transformation = SelfGating(init, update)
     transformation.update_if = update_if
+    transformation.screens = getattr(wrapped, "screens", False)
     return transformation
 
 

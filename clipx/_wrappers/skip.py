@@ -76,6 +76,12 @@ def skip_transformation(
         with scope.handed_down(params):
             inner_state = wrapped.init(inner_params(params))
         refuse_loss_scale_inside(recorder.kind, inner_state)
+        if holds(inner_state, Fields.applied) and not record.now.has(Fields.min_scale):
+            raise ValueError(
+                f"`autopilot` or `rewind` is inside `{recorder.kind}` (or a `guard`), which would "
+                "hide bad steps from it, so it could not see the run stall. It skips them itself: "
+                "drop the outer skip, or move it inside."
+            )
         if check_updates and accumulates(inner_state):
             raise ValueError(
                 "`check_updates=True` is outside an accumulation. It would hold back a window "
@@ -99,6 +105,8 @@ def skip_transformation(
             return run_if(ok, wrapped, scope, updates, norms, inner_state, given, extra)
 
         ok, new_record = verdict.accepted, verdict.record
+        if getattr(wrapped, "screens", False):
+            ok |= ~new_record.now.ok  # Only routine overflows are kept from it.
         if check_updates:
             # A trial whose results are only reduced takes no memory. Keeping them until the verdict
             # is known would take a second copy of the state, and four times as long on CPU.

@@ -1,0 +1,185 @@
+"""Whether a run is healthy: on the device for a checkpoint, and on the host as an error."""
+
+import itertools
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from clipx._base.types import Array, PyTree
+from clipx._readers.damage import protected_arrays
+from clipx._readers.errors import raise_first
+from clipx._readers.fetch import Run, fetch
+from clipx._readers.rows import Namer, listing
+from clipx._record.codes import Phase, Trouble
+from clipx._record.fields import Fields
+from clipx._record.find import RecordView, find_records, walk
+
+
+class UnhealthyRunError(RuntimeError):
+    """A run has diverged, stalled or collapsed, and is not being rewound.
+
+    Attributes:
+      step: The onset of the trouble, from 0, or -1 if it is not known.
+      reason: `"diverged"`, `"stalled"` or `"collapsed"`.
+      last_healthy_step: The last step before it, or -1. Restore a checkpoint from no later.
+    """
+
+    def __init__(
+        self, message: str, step: int = -1, reason: str = "", last_healthy_step: int = -1
+    ) -> None:
+        super().__init__(message)
+        self.step = step
+        self.reason = reason
+        self.last_healthy_step = last_healthy_step
+
+
+def is_healthy(state: PyTree) -> Array:
+    """Whether `state`, and the weights that go with it, are fit to be checkpointed. Works in `jit`.
+
+    It is false while the run is in trouble or being rewound, as soon as the last few steps point to
+    trouble, and if the optimizer's state holds NaN or Inf. That last test reads the whole state, so
+    for a flag to log on every step, use the metric `health/ok`.
+
+    Args:
+      state: An optimizer state, or anything that holds one.
+
+    Returns:
+      A bool on the device, or one for each run under `vmap`.
+
+    Raises:
+      ValueError: If nothing in `state` judges the run's health.
+
+    >>> tx = clipx.autopilot(optax.adam(0.1))
+    >>> print(clipx.is_healthy(tx.init(jnp.zeros(2))))
+    True
+    """
+    roots = find_records(state)
+    fit = jnp.all(jnp.stack([found.fit for found in _judges(roots)]), axis=0)
+    moments, placeholders = protected_arrays(roots, fit.ndim)
+    flags = [jnp.isfinite(x) for x in moments.values()] + [
+        ~jnp.isnan(x) for x in placeholders.values()
+    ]
+    for flag in flags:
+        fit &= jnp.all(flag, tuple(range(fit.ndim, flag.ndim)))
+    return fit
+
+
+def raise_if_unhealthy(state: PyTree, params: PyTree = None) -> None:
+    """Raises `UnhealthyRunError` if the run is in trouble that nothing is mending. One transfer.
+
+    Under `autopilot` that means that it has stopped trying, or that no batch is finite under either
+    set of weights. A rewind that is under way raises nothing. With `rewind=False` or
+    `check_health`, any trouble that lasts to the latest step raises. So do NaN and Inf in the
+    weights or the moments.
+
+    Args:
+      state: An optimizer state, or anything that holds one.
+      params: The current parameters, to have them checked and the leaves named.
+
+    Raises:
+      UnhealthyRunError: For the first run that failed. Its message names the others.
+      ValueError: If nothing in `state` judges the run's health.
+
+    >>> tx = clipx.check_health()
+    >>> state, update = tx.init(jnp.zeros(1)), jax.jit(tx.update)
+    >>> for loss in [1.0] * 30 + [50.0] * 15:
+    ...     _, state = update(jnp.ones(1), state, value=loss)
+    >>> try:
+    ...     clipx.raise_if_unhealthy(state)
+    ... except clipx.UnhealthyRunError as error:
+    ...     print(error.reason, error.step, error.last_healthy_step)
+    diverged 30 29
+    """
+    _judges(find_records(state))
+    namer, runs = Namer(params), fetch(state, "raise_if_unhealthy", inspect=True, params=params)
+    raise_first([_error(run, namer) or _damage_error(run) for run in runs])
+
+
+def raise_for_trouble(runs: list[Run], params: PyTree) -> None:
+    namer = Namer(params)
+    raise_first([_error(run, namer) for run in runs])
+
+
+def _judges(roots: list[RecordView]) -> list[RecordView]:
+    if judges := [found for found in walk(roots) if found.has(Fields.fit)]:
+        return judges
+    raise ValueError(
+        "Nothing in `state` judges the run's health. Wrap the optimizer in `clipx.autopilot`, or "
+        "chain `clipx.check_health()` before it, and pass its state."
+    )
+
+
+def with_rewinds(roots: list[RecordView]) -> list[tuple[RecordView, RecordView | None]]:
+    """Each record of health, and that of the rewind which acts on it."""
+    records = list(walk(roots))
+    rewinds = [found for found in records if found.has(Fields.phase)]
+    judges = [found for found in records if found.has(Fields.fit)]
+    # An observer beside a pilot knows nothing of its rewinds, so the pilot's own check speaks.
+    pairs: list[Any] = [(x, r) for r in rewinds for x in judges if _are_siblings(x, r, roots)]
+    return pairs or [(judge, None) for judge in judges]
+
+
+def _are_siblings(judge: RecordView, rewind: RecordView, roots: list[RecordView]) -> bool:
+    families = [roots, *(found.inside for found in walk(roots))]
+    together = any(sum(x is judge or x is rewind for x in family) == 2 for family in families)
+    return together and judge.place[:-1] == rewind.place[:-1]
+
+
+def describe_trouble(judge: RecordView, namer: Namer) -> str:
+    """The evidence for the latest trouble."""
+    if judge.trouble == Trouble.STALLED:
+        return "nearly every step was refused"
+    if judge.trouble == Trouble.COLLAPSED:
+        dead = list(itertools.compress(namer(judge), judge.dead_rows))
+        return f"{listing(dead, 3) or 'most leaves'} had a gradient, and now have none"
+    if not judge.level > judge.best_level:
+        return "the weights or the optimizer's state blew up"
+    if judge.has_loss:
+        return f"the loss went from {judge.best_level:.3g} to {judge.level:.3g}"
+    low, high = np.exp(np.array([judge.best_level, judge.level], float))
+    return f"the gradient's norm went from {low:.3g} to {high:.3g}"
+
+
+def health_advice(judge: RecordView, rewind: RecordView | None) -> str:
+    """What to do about a trouble that nothing is mending."""
+    if rewind is not None and rewind.phase == Phase.HOLDING:
+        return (
+            f"Rewinding did not help, down to {rewind.rate_scale:.2g} of the step size, so the "
+            f"weights of step {rewind.saved_at} are being held. Check the loss, the data and the "
+            "sign of the update. `clipx.reset_health` lets the run go on."
+        )
+    if rewind is not None:
+        return (
+            f"The weights of step {rewind.saved_at} fail on these batches too, so look at the "
+            "data. Training goes on by itself once a step is finite."
+        )
+    cure = "and pass over the bad data or lower the learning rate."
+    if judge.trouble == Trouble.DIVERGED:
+        cure += " If the data has changed and the new level is right, call `clipx.reset_health`."
+    return f"Restore a checkpoint from step {judge.last_healthy} or earlier, {cure}"
+
+
+def needs_help(judge: RecordView, rewind: RecordView | None) -> bool:
+    if rewind is None:
+        return not judge.ok
+    return rewind.phase == Phase.HOLDING or bool(rewind.excused and not judge.ok)
+
+
+def _error(run: Run, namer: Namer) -> UnhealthyRunError | None:
+    for judge, rewind in with_rewinds(run.roots):
+        if needs_help(judge, rewind):
+            reason = Trouble(judge.trouble).name.lower()
+            message = (
+                f"Training {reason}{run.where} at step {judge.onset}: "
+                f"{describe_trouble(judge, namer)}.\n{health_advice(judge, rewind)}"
+            )
+            return UnhealthyRunError(message, int(judge.onset), reason, int(judge.last_healthy))
+    return None
+
+
+def _damage_error(run: Run) -> UnhealthyRunError | None:
+    if damage := run.damage.describe(suspicious=False):
+        message = f"Training diverged{run.where}. {' '.join(damage)} Restore a checkpoint."
+        return UnhealthyRunError(message, reason="diverged")
+    return None

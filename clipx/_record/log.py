@@ -1,0 +1,83 @@
+"""The incident log: the first incidents of a run and the latest, in a fixed space.
+
+Entry `n` lies in slot `n` while that is among the first. Later entries take turns in the other
+slots. An incident grows for as long as it lasts, so a streak is one entry.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from clipx._base.types import Array, PyTree
+from clipx._core.packing import computed_once
+from clipx._record.write import increment
+
+FIRST_KEPT, LATEST_KEPT = 16, 48
+# Bad steps can go on during a rewind, so each of the two has an open entry of its own.
+STEPS, RUN = 0, 1
+# In the `trouble` column, marks a NaN or an Inf that the optimizer made.
+BY_OPTIMIZER = -1
+_SLOTS = FIRST_KEPT + LATEST_KEPT
+FETCHED = ("table", "rates", "rows")
+
+
+class Entry(NamedTuple):
+    """One row of the table. `target` is the step of the snapshot that a rewind went back to."""
+
+    kind: Any
+    start: Any
+    length: Any
+    trouble: Any
+    target: Any
+
+
+def empty_log(rows: int) -> PyTree:
+    return {
+        "table": jnp.zeros((_SLOTS, len(Entry._fields)), jnp.int32),
+        "rates": jnp.zeros(_SLOTS, jnp.float32),
+        "rows": jnp.zeros((_SLOTS, rows), bool),
+        "open": jnp.full(2, -1, jnp.int32),  # The number of the entry under way on each track.
+    }
+
+
+def slot_of(entry: Any) -> Any:
+    return entry - (entry >= _SLOTS) * ((entry - FIRST_KEPT) // LATEST_KEPT * LATEST_KEPT)
+
+
+def kept_entries(entries: int) -> list[int]:
+    return sorted(
+        {*range(min(entries, FIRST_KEPT)), *range(max(entries - LATEST_KEPT, 0), entries)}
+    )
+
+
+def open_entry(log: PyTree, track: int) -> Entry:
+    """The incident that is under way on `track`, or zeros."""
+    number = log["open"][track]
+    return Entry(*jnp.where(number >= 0, log["table"][slot_of(jnp.maximum(number, 0))], 0))
+
+
+def note(
+    log: PyTree,
+    total: Array,
+    track: int,
+    lasts: Array,
+    begins: Array,
+    entry: Entry,
+    rows: Array,
+    rate: Any = 1.0,
+) -> tuple[PyTree, Array]:
+    """Writes an incident that `lasts` through this step. Returns the log and its number of entries.
+
+    If it `begins`, it gets a new slot, and `rows` is noted.
+    """
+    number, total = jnp.where(begins, total, log["open"][track]), increment(total, begins)
+    # An entry that is still open after so many later ones has lost its slot.
+    kept = (number >= 0) & ((number < FIRST_KEPT) | (number >= total - LATEST_KEPT))
+    mine = lasts & kept & (jnp.arange(_SLOTS, dtype=jnp.int32) == slot_of(number))
+    mine, begins, values = computed_once((mine, begins, jnp.stack([jnp.int32(x) for x in entry])))
+    return {
+        "table": jnp.where(mine[:, None], values[None], log["table"]),
+        "rates": jnp.where(mine, rate, log["rates"]),
+        "rows": jnp.where((mine & begins)[:, None], rows[None], log["rows"]),
+        "open": log["open"].at[track].set(jnp.where(lasts, number, -1)),
+    }, total

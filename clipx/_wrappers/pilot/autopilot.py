@@ -1,0 +1,138 @@
+"""The two ways to build a pilot: `rewind` around any optimizer, and `autopilot` with everything."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from clipx._base import validate
+from clipx._base.paths import Path
+from clipx._base.types import Limit, Optimizer, PyTree, Transformation
+from clipx._base.validate import static
+from clipx._core.gate import SelfGating
+from clipx._core.select import select
+from clipx._record.find import RecordView, rewrite
+from clipx._wrappers.guard import checked_scope, clipped, measured_once, name_prefix
+from clipx._wrappers.observers import report_norms
+from clipx._wrappers.pilot.step import PRESENT, Pilot
+from clipx._wrappers.record_history import record_history
+
+
+def autopilot(
+    inner: Optimizer,
+    clip: Limit | Optimizer | None = 1.0,
+    *,
+    history: int = static(1000),
+    rewind: bool = True,
+    offload: bool = False,
+    name: str | None = None,
+    mask: PyTree = None,
+    stacked: PyTree = None,
+    specs: PyTree = None,
+) -> Transformation:
+    """Everything for a run that nobody watches: it clips, skips, judges the run and rewinds it.
+
+    Non-finite steps and rare spikes are skipped, and no NaN or Inf reaches the weights, whoever
+    made it. If the run diverges, stalls or collapses, it goes back to good weights and moments,
+    lowers the step size and carries on. If that does not help, it holds the last good weights, and
+    `raise_if_unhealthy` says why. All of this happens inside the compiled step.
+
+    Pass `params` and `value=loss` to `update`, and add the updates to the weights unchanged:
+    nothing may scale them afterwards. Only `accumulate` and `dynamic_loss_scale` belong outside it.
+
+    Args:
+      inner: The whole optimizer, learning rate included.
+      clip: A limit or a schedule for the global norm, any clip, or `None`.
+      history: How many steps of metrics to keep on the device, for `history` and `summary`.
+      rewind: Whether to keep a snapshot, which takes one copy of the weights and of `inner`'s
+        state. Without it, trouble is only reported, for a run that restores from disk.
+      offload: Whether to keep the snapshot in host memory.
+      name: Put before every metric key, as in `<name>/grad/norm`.
+      mask: The leaves to report and clip. Every leaf is checked and rewound regardless.
+      stacked: A mask of the leaves whose first axis counts layers.
+      specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
+
+    Returns:
+      A transformation to read with `summary`, `incidents`, `is_healthy` and `raise_if_unhealthy`.
+
+    Raises:
+      ValueError: From `init`, if `inner` holds an accumulation, a loss scale or another rewind.
+
+    >>> tx, params = clipx.autopilot(optax.sgd(0.1)), jnp.ones(2)
+    >>> updates, state = tx.update(jnp.array([jnp.nan, 1.0]), tx.init(params), params, value=2.0)
+    >>> print(updates, clipx.incidents(state)[0].kind)
+    [0. 0.] nonfinite
+    """
+    history = validate.slots("history", history, 0, 4)
+    validate.flag("rewind", rewind)
+    validate.flag("offload", offload)
+    if offload and not rewind:
+        raise ValueError("`offload=True` moves the snapshot, but `rewind=False` keeps none.")
+    prefix, scope = name_prefix(name), checked_scope(mask, stacked, specs)
+    optimizer = clipped(inner, clip, prefix, mask)
+    limit = 0.0 if clip is None or isinstance(clip, optax.GradientTransformation) else clip
+    pilot = Pilot("autopilot", optimizer, prefix, scope, rewind, offload, limit)
+    stack = optax.chain(
+        report_norms(name=f"{prefix}grad", mask=mask), Transformation(pilot.init, pilot.update)
+    )
+    return _self_gating(measured_once(record_history(stack, history) if history else stack, scope))
+
+
+def rewind(
+    inner: Optimizer,
+    *,
+    offload: bool = False,
+    name: str | None = None,
+    stacked: PyTree = None,
+    specs: PyTree = None,
+) -> Transformation:
+    """`autopilot` without its clip, its spike skip, its norms and its history.
+
+    It skips non-finite steps, judges the run as `check_health` does, keeps a snapshot of the
+    weights and of `inner`'s state, and goes back to it. clipx's own records inside are not rewound.
+
+    Args:
+      inner: The whole optimizer, learning rate included.
+      offload: Whether to keep the snapshot in host memory.
+      name: Put before every metric key, as in `<name>/rewind/rewinds`.
+      stacked: A mask of the leaves whose first axis counts layers.
+      specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
+
+    Returns:
+      A transformation whose `update` needs `params`, and takes the loss as `value=`.
+
+    Raises:
+      ValueError: From `init`, if `inner` holds an accumulation, a loss scale or another rewind.
+
+    >>> tx, weight = clipx.rewind(optax.sgd(3.0)), jnp.ones(())  # Any rate above 2 diverges.
+    >>> state, update = tx.init(weight), jax.jit(tx.update)
+    >>> for _ in range(40):
+    ...     step, state = update(weight, state, weight, value=weight**2 / 2)
+    ...     weight += step
+    >>> print(clipx.metrics(state)["rewind/rewinds"], abs(weight) < 1e-3)
+    1 True
+    """
+    validate.flag("offload", offload)
+    optimizer, scope = validate.optimizer("inner", inner), checked_scope(None, stacked, specs)
+    pilot = Pilot("rewind", optimizer, name_prefix(name), scope, True, offload)
+    return _self_gating(Transformation(pilot.init, pilot.update))
+
+
+def _self_gating(stack: Transformation) -> Transformation:
+    """Lets a loss scale outside refuse a step without selecting the snapshot, which is large."""
+
+    def update_if(ok: Any, updates: PyTree, state: Any, params: PyTree, extra: Any) -> Any:
+        updates, new = stack.update(updates, state, params, **extra, **{PRESENT: ok})
+
+        def is_small(_: RecordView, path: Path, x: Any) -> bool:
+            return path[:2] != ("statistics", "snapshot")
+
+        def choose(small: Any, x: Any, old: Any) -> Any:
+            return select(ok, x, jnp.asarray(old)) if small is True else x
+
+        return updates, jax.tree.map(choose, rewrite(new, is_small), new, state)
+
+    transformation = SelfGating(stack.init, stack.update)
+    transformation.update_if, transformation.screens = update_if, True
+    return transformation

@@ -1,0 +1,68 @@
+"""Accepting a run as it is."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from clipx._base.paths import Path
+from clipx._base.types import PyTree
+from clipx._core.packing import pack, unpack
+from clipx._record.fields import Fields
+from clipx._record.find import RecordView, find_records, is_entry, rewrite, unbox, walk
+from clipx._wrappers.pilot.health import new_memory
+from clipx._wrappers.pilot.policy import new_plan, released
+from clipx._wrappers.pilot.screens import new_statistics
+
+
+def reset_health(state: PyTree) -> PyTree:
+    """`state` with the present level of loss accepted as healthy. Works inside `jit` and `vmap`.
+
+    Call it when you have changed the data or the loss. The health check forgets its best level and
+    which leaves had a gradient. A rewind that had given up goes on from the weights that it held,
+    at the full step size. Otherwise the step size stays, as do the counters and the incident log.
+
+    Args:
+      state: An optimizer state, or anything that holds one.
+
+    Returns:
+      A new state. For an `nnx.Optimizer`, write it back with
+      `nnx.update(optimizer, clipx.reset_health(nnx.state(optimizer)))`.
+
+    Raises:
+      ValueError: If nothing in `state` judges the run's health.
+
+    >>> tx = clipx.check_health()
+    >>> state, update = tx.init(jnp.zeros(1)), jax.jit(tx.update)
+    >>> for loss in [1.0] * 30 + [50.0] * 15:
+    ...     _, state = update(jnp.ones(1), state, value=loss)
+    >>> print(clipx.is_healthy(state), clipx.is_healthy(clipx.reset_health(state)))
+    False True
+    """
+    judges = [found for found in walk(find_records(state)) if found.has(Fields.fit)]
+    if judges and judges[0].fit.ndim:
+        return jax.vmap(reset_health)(state)
+    if not judges:
+        raise ValueError(
+            "`state` has no health to reset: it holds no `autopilot` or `check_health`."
+        )
+    return rewrite(state, _reset)
+
+
+def _reset(record: RecordView, path: Path, x: Any) -> Any:
+    if record.has(Fields.fit):
+        if path[0] == "statistics":
+            memory = new_memory(record.dead_rows.shape[-1])
+            return pack(memory._replace(rise_start=record.step, stall_start=record.step))[path[1]]
+        return jnp.ones_like(x) if is_entry(path, Fields.ok) or is_entry(path, Fields.fit) else x
+    if record.kind == "spike_screen" and path[0] == "statistics":
+        return new_statistics()[path[1]]
+    if not record.has(Fields.phase) or path[:2] == ("statistics", "snapshot"):
+        return x
+    plan = released(
+        unpack({key: unbox(x) for key, x in record.statistics["plan"].items()}, new_plan())
+    )
+    if path[0] == "statistics":
+        return pack(plan)[path[2]]
+    shown = {Fields.phase: plan.phase, Fields.rate_scale: plan.rate, Fields.excused: plan.excused}
+    return next((value for field, value in shown.items() if is_entry(path, field)), x)

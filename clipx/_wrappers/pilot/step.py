@@ -1,0 +1,256 @@
+"""One step of `rewind` or `autopilot`. Every part sees every call, so all share one step count."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from clipx._base import dtypes, mesh
+from clipx._base.paths import flatten_with_paths
+from clipx._base.types import Array, PyTree, Transformation
+from clipx._clips.base import limit_at
+from clipx._core.measure import measure
+from clipx._core.packing import computed_once, pack, unpack
+from clipx._core.scope import Leaves, Scope
+from clipx._core.soundness import moved, spoils_weight
+from clipx._record import State, log
+from clipx._record.codes import Happening, Phase
+from clipx._record.fields import Fields
+from clipx._record.find import accumulates, holds
+from clipx._record.streaks import new_streak_record, track_streaks
+from clipx._record.write import Recorder, increment, revise
+from clipx._wrappers.pilot import health, logbook, policy, screens
+from clipx._wrappers.pilot.snapshot import Snapshot
+from clipx._wrappers.skip import given_loss, refuse_loss_scale_inside, run_if
+
+# The keyword by which an enclosing skip says whether this call counts.
+PRESENT = "clipx_present"
+# The updates of the smallest leaves are searched for NaN, up to this many values or 1% of all.
+_SEARCHED_VALUES = 2**16
+
+
+@dataclasses.dataclass(frozen=True)
+class Pilot:
+    """The settings of one `rewind` or `autopilot`. Its state is a dict of the parts in use."""
+
+    caller: str
+    inner: Transformation
+    prefix: str
+    scope: Scope  # Every float leaf: all of them are checked and rewound.
+    rewinds: bool
+    offload: bool
+    limit: Any = None  # The clip's limit, 0 if it has no fixed one, or None to skip no spikes.
+
+    @property
+    def _recorders(self) -> dict[str, Recorder]:
+        kinds = {"finite": "finite_screen", "spike": "spike_screen", "health": "check_health"}
+        kinds |= {"incidents": "incident_log", "rewind": "rewind", "pilot": "pilot"}
+        return {name: Recorder(kind, self.prefix + name) for name, kind in kinds.items()}
+
+    def init(self, params: PyTree) -> dict[str, State]:
+        if self.rewinds and isinstance(params, optax.LookaheadParams):
+            raise TypeError(f"{self.caller} cannot rewind `optax.LookaheadParams`.")
+        leaves, make = self.scope.of_params(params), self._recorders
+        with self.scope.handed_down(params):
+            inner_state = self.inner.init(params)
+        self._refuse_misplaced(inner_state)
+        stacked, counts = self.scope.sets("stacked"), {"step": 0, "steps": 0}
+        pilot = make["pilot"].new(leaves, {"applied": True, "bad_updates": 0}, notes=counts)
+        incidents = make["incidents"].new(
+            leaves, {"total": 0}, notes=counts, stacked=stacked, rows=True
+        )
+        state = {
+            "finite": State(new_streak_record(make["finite"], self.scope, leaves)),
+            "health": health.new_state(make["health"], self.scope, leaves),
+            "incidents": State(incidents, log.empty_log(leaves.rows)),
+            "pilot": State(pilot, (), inner_state),
+        }
+        if self.limit is not None:
+            state["spike"] = screens.new_spike_state(make["spike"], leaves)
+        if self.rewinds:
+            weights = leaves.replace(leaves.values, others=lambda _: optax.MaskedNode())
+            snapshot = Snapshot.first(weights, inner_state, offload=self.offload)
+            scalars = {"rewinds": 0, "rate_scale": 1.0}
+            record = make["rewind"].new(
+                leaves, scalars, notes=counts | {"phase": 0, "saved_at": 0, "excused": False}
+            )
+            state["rewind"] = State(record, {"plan": pack(policy.new_plan()), "snapshot": snapshot})
+        return state
+
+    def _refuse_misplaced(self, inner_state: PyTree) -> None:
+        refuse_loss_scale_inside(self.caller, inner_state)
+        if holds(inner_state, Fields.applied):
+            raise ValueError(f"`{self.caller}` is around another `autopilot` or `rewind`. Use one.")
+        if accumulates(inner_state):
+            raise ValueError(
+                f"An accumulation is inside `{self.caller}`, which would then judge single "
+                f"micro-batches. Put it outside: `clipx.accumulate(clipx.{self.caller}(...), n)`."
+            )
+
+    def _open(self, state: Any, leaves: Leaves) -> dict[str, State]:
+        starts = {
+            "health": lambda: pack(health.new_memory(leaves.rows)),
+            "spike": screens.new_statistics,
+        }
+        unused = {"spike": self.limit is None, "rewind": not self.rewinds}
+        recorders = {key: x for key, x in self._recorders.items() if not unused.get(key)}
+        if not isinstance(state, dict) or state.keys() != recorders.keys():
+            raise ValueError(
+                f"{self.caller} was given the state of something else, or one made with another "
+                "`rewind`. Use its own `init`, or `clipx.wrap_state` for a run that is under way."
+            )
+        return {key: x.open(state[key], leaves, starts.get(key)) for key, x in recorders.items()}
+
+    def update(
+        self, updates: PyTree, state: Any, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, dict[str, State]]:
+        present = extra.pop(PRESENT, True)
+        leaves = self.scope.of_updates(updates)
+        old = self._open(state, leaves)
+        new, step = dict(old), old["pilot"].record.now.step
+        norms, loss = measure(leaves), given_loss(self.caller, self.scope, updates, extra)
+        plan = unpack(old["rewind"].statistics["plan"], policy.new_plan()) if self.rewinds else None
+        training = jnp.ones((), bool) if plan is None else policy.in_phase(plan, Phase.TRAINING)
+
+        # Judge the step, and then the run.
+        finite, spike = health.all_finite(norms, loss), jnp.zeros((), bool)
+        new["finite"] = State(track_streaks(old["finite"].record, ~norms.finite, ~finite))
+        limit = limit_at(0.0 if self.limit is None else self.limit, step, jnp.float32)
+        if self.limit is not None:
+            spike, new["spike"] = screens.screen_spike(
+                old["spike"], norms, loss, limit, finite, training
+            )
+        refused, before = (
+            ~finite | spike,
+            unpack(old["health"].statistics, health.new_memory(leaves.rows)),
+        )
+        memory, now = health.assess(before, step, norms, leaves.sizes, loss, refused, limit)
+
+        inner_state, trains, orders = old["pilot"].inner_state, jnp.asarray(present), None
+        if plan is not None:
+            weights = [jnp.asarray(x) for x in leaves.matching(params, self.caller)]
+            snapshot = Snapshot(
+                old["rewind"].statistics["snapshot"], inner_state, offload=self.offload
+            )
+            look = snapshot.look(present & policy.wants_look(plan, now), leaves, weights)
+            plan, orders = policy.decide(plan, now, look, refused, step)
+            orders = jax.tree.map(lambda x: jnp.where(present, x, jnp.zeros_like(x)), orders)
+            snapshot.obey(orders, weights)
+            inner_state, trains = snapshot.inner_state, orders.trains
+            memory, now = _follow_plan(before, memory, now, plan, orders, training, step)
+            if "spike" in new:
+                learned = screens.forget_level(new["spike"].statistics, orders.outcome != 0)
+                new["spike"] = new["spike"]._replace(statistics=learned)
+        new["health"] = State(health.report(old["health"].record, now, loss), pack(memory))
+
+        # Run the optimizer, and let nothing but finite values out.
+        applied, _ = computed_once((trains & ~refused, step))
+        result, inner_state = run_if(
+            applied, self.inner, self.scope, updates, norms, inner_state, params, extra
+        )
+        values, bad_rows = self._finite_part(result, leaves, params, plan)
+        if plan is not None and orders is not None:
+            values = snapshot.jump(orders, values, weights)
+            new["rewind"] = State(
+                _report_plan(old["rewind"].record, plan, orders),
+                {"plan": pack(plan), "snapshot": snapshot.saved},
+            )
+        result = dataclasses.replace(leaves, flat=flatten_with_paths(result)[1]).replace(values)
+
+        counts, bad_update = old["pilot"].record.now, jnp.any(bad_rows)
+        record = revise(
+            old["pilot"].record,
+            applied=applied,
+            bad_updates=increment(counts.bad_updates, bad_update),
+            step=increment(step),
+            steps=increment(counts.steps_since_reset),
+        )
+        new["pilot"] = State(record, (), inner_state)
+        noted = logbook.note_step(old["incidents"], norms, finite, spike & training, bad_rows)
+        new["incidents"] = logbook.note_run(noted, now, plan, orders)
+        return result, new
+
+    def _finite_part(
+        self, result: PyTree, leaves: Leaves, params: PyTree, plan: policy.Plan | None
+    ) -> tuple[list[Array], Array]:
+        """The optimizer's updates at the current rate, with zeros for the elements that would spoil
+        a weight. Also the rows in which such elements were found.
+
+        Zeroing is free, but searching an update makes XLA store it. So only small leaves are
+        searched. A bad rate shows in those too, and bad moments show at the next snapshot.
+        """
+        _, flat, structure = flatten_with_paths(result)
+        if structure != leaves.structure:
+            raise ValueError(f"{self.caller} needs updates that are shaped like the gradient.")
+        values = leaves.pick(flat)
+        weights = [None] * len(values) if params is None else leaves.matching(params, self.caller)
+        if plan is not None:
+            values = [_scaled(x, w, plan.rate) for x, w in zip(values, weights, strict=True)]
+
+        sizes = np.array([x.size for x in values], np.int64)
+        order = np.argsort(sizes, kind="stable")
+        within = np.cumsum(sizes[order]) <= max(_SEARCHED_VALUES, int(sizes.sum()) // 100)
+        searched = {*order[within], *order[:1]}
+        flags = [
+            spoils_weight(x, w) if i in searched else np.False_
+            for i, (x, w) in enumerate(zip(values, weights, strict=True))
+        ]
+        bad = jnp.stack(flags or [np.False_]).astype(jnp.float32)
+        bad = mesh.pmean_if_varying(bad, leaves.named_axes) > 0
+        return list(map(_without_spoiled, values, weights)), bad[leaves.per_row(range(len(bad)))]
+
+
+@jax.jit
+def _scaled(update: Array, weight: Array, rate: Array) -> Array:
+    """As wide as the weight too, since a jump back must be exact in the weight's dtype."""
+    dtype = max(update.dtype, weight.dtype, key=lambda dtype: dtype.itemsize)
+    wide = dtypes.widen(update)
+    return (wide * rate.astype(wide.dtype)).astype(dtype)
+
+
+@jax.jit
+def _without_spoiled(update: Array, weight: Array | None) -> Array:
+    return jnp.where(jnp.isfinite(moved(update, weight)), update, np.zeros((), update.dtype))
+
+
+@jax.jit
+def _follow_plan(
+    before: health.Memory,
+    memory: health.Memory,
+    now: health.Assessment,
+    plan: policy.Plan,
+    orders: policy.Orders,
+    training: Array,
+    step: Array,
+) -> tuple[health.Memory, health.Assessment]:
+    """The health check learns nothing during a rewind, and starts afresh from its outcome."""
+    accepted = (orders.outcome == int(Happening.DATA_CHANGE)) & ~plan.excused
+    memory = optax.tree.where(training, memory, before)
+    memory = optax.tree.where(accepted, health.after_data_change(memory, step, plan.level), memory)
+    rewound = orders.outcome == int(Happening.REWIND)
+    memory = optax.tree.where(rewound, health.after_rewind(memory, step), memory)
+    busy = ~orders.trains
+    return memory, now._replace(
+        trouble=jnp.where(busy, plan.trouble, now.trouble),
+        onset=jnp.where(busy, plan.onset, now.onset),
+        fit=now.fit & ~busy,
+        level=jnp.where(busy, plan.level, now.level),
+        best=memory.best,
+    )
+
+
+@jax.jit
+def _report_plan(record: Any, plan: policy.Plan, orders: policy.Orders) -> Any:
+    return revise(
+        record,
+        rewinds=increment(record.now.rewinds, orders.outcome == int(Happening.REWIND)),
+        rate_scale=plan.rate,
+        phase=plan.phase,
+        saved_at=plan.saved_at,
+        excused=plan.excused,
+        step=increment(record.now.step),
+        steps=increment(record.now.steps_since_reset),
+    )
