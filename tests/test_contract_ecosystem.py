@@ -55,6 +55,7 @@ def test_multi_steps(name):
 def test_inject_hyperparams(name):
     args, keywords = CATALOG[name]
     static = {"window", "labels"} & set(inspect.signature(getattr(clipx, name)).parameters)
+    static |= {"history"} & set(keywords)
     tx = optax.inject_hyperparams(getattr(clipx, name), static)(*args, **keywords)
     updates, _ = run(tx, stream(name, parameters(), bad=False), parameters())
     assert_close(updates, reference(name)[0], 1e-4)

@@ -133,12 +133,14 @@ def test_debug_nans_is_silent_on_finite_input(name):
 
 @every
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_accelerator_program_has_no_conditional_callback_or_transfer(name, platform):
+def test_accelerator_program_has_no_callback_transfer_or_needless_conditional(name, platform):
     tx, params = make(name), parameters()
     traced = jax.jit(tx.update).trace(batched(name, params), tx.init(params), params)
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert not re.search(r"callback|infeed|outfeed|stablehlo\.(send|recv|while)", text)
-    assert sum(map(branches_on_data, text.split("func.func"))) == (name == "accumulate")
+    # A rewind looks at the weights, saves them, saves the moments and restores those, each if due.
+    conditionals = {"accumulate": 1, "autopilot": 4, "rewind": 4}.get(name, 0)
+    assert sum(map(branches_on_data, text.split("func.func"))) == conditionals
 
 
 @every
@@ -214,7 +216,10 @@ def test_counters_saturate(name):
     def is_counter(path):
         key = str(getattr(path[-1], "key", ""))
         restarts = key in ("micro_step", "good_steps")
-        return key.endswith(("step", "steps", "streak", "counts", "examples")) and not restarts
+        return (
+            key.endswith(("step", "steps", "streak", "counts", "examples", "winds", "updates"))
+            and not restarts
+        )
 
     full = jax.tree.map_with_path(
         lambda path, x: jnp.full_like(x, most) if is_counter(path) else x, tx.init(params)

@@ -16,7 +16,8 @@ from clipx._record.write import revise
 
 every = pytest.mark.parametrize("name", NAMES)
 # Written out, so that a wrong row in the table of kinds cannot agree with itself.
-SKIPS = {
+PILOTS = {"autopilot", "rewind"}
+SKIPS = PILOTS | {
     "dynamic_loss_scale",
     "guard",
     "record_history",
@@ -118,3 +119,17 @@ def test_a_record_from_a_later_release_is_refused():
 def test_revise_refuses_an_unknown_key(change):
     with pytest.raises(ValueError, match="nrom"):
         revise(clipx.report_norms().init(parameters()).record, **change)
+
+
+@every
+def test_health_readers_and_incidents(name):
+    _, state = after_a_bad_step(name)
+    if name in PILOTS | {"check_health"}:
+        assert clipx.is_healthy(state) and clipx.is_healthy(clipx.reset_health(state))
+        clipx.raise_if_unhealthy(state, parameters())
+    else:
+        for reader in (clipx.is_healthy, clipx.raise_if_unhealthy, clipx.reset_health):
+            with pytest.raises(ValueError, match="health"):
+                reader(state)
+    found = [(x.kind, x.leaves) for x in clipx.incidents(state, parameters())]
+    assert found[-1:] == [("nonfinite", ("dense/bias",))] * (name in CHECKS)

@@ -94,3 +94,25 @@ def test_a_gradient_that_is_split_unlike_its_parameters(name, split_gradient):
         for grads, right in zip(steps_of(name), on_one_device(name)[0], strict=True):
             updates, state = jax.jit(tx.update)(place(grads, mesh, of_grads), state, params)
             assert_close(updates, right, 1e-4, 1e-7)
+
+
+@meshes
+def test_a_sharded_run_rewinds_with_a_sharded_snapshot(kind):
+    tx, mesh = clipx.autopilot(optax.sgd(3.0, 0.1), None), mesh_of(kind)
+
+    @jax.jit
+    def step(params, state):
+        updates, state = tx.update(params, state, params, value=optax.tree.norm(params) ** 2)
+        return optax.apply_updates(params, updates), state
+
+    with jax.set_mesh(mesh):
+        params = place(PARAMS, mesh)
+        carry = params, tx.init(params)
+        for _ in range(60):
+            carry = jax.block_until_ready(step(*carry))
+    assert clipx.metrics(carry[1])["rewind/rewinds"] == 1 and clipx.global_norm(carry[0]) < 1e-3
+    copies = [
+        (p[-1].key, x) for p, x in jax.tree.leaves_with_path(carry[1]) if "snapshot" in str(p)
+    ]
+    assert len(copies) == 2 * len(PARAMS)
+    assert all(x.sharding.is_equivalent_to(params[key].sharding, x.ndim) for key, x in copies)

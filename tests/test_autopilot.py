@@ -1,0 +1,332 @@
+"""Rewinding, on a quadratic bowl whose step size, data and optimizer can each go wrong."""
+
+import functools
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx, serialization
+from support import INF, NAN, array, assert_close, assert_same_bits
+
+import clipx
+
+STEPS = 400
+START = {"a": array([3, -2]), "b": array([[1, 2], [-1, 0.5]])}
+
+
+def with_gain(inner):
+    """`inner`, with its updates multiplied by the keyword `gain`."""
+
+    def update(grads, state, params=None, *, gain, **_):
+        updates, state = inner.update(grads, state, params)
+        return jax.tree.map(lambda x: (gain * x).astype(x.dtype), updates), state
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)
+
+
+MOMENTUM = with_gain(optax.sgd(0.05, 0.5))
+PILOT = clipx.autopilot(MOMENTUM, None, history=STEPS)
+WATCHER = clipx.autopilot(MOMENTUM, None, rewind=False)
+
+
+def during(first, last, value, usual=1.0):
+    return np.where((np.arange(STEPS) >= first) & (np.arange(STEPS) < last), value, usual)
+
+
+def plan(gain=1.0, target=1.0, factor=1.0):
+    """For each step: the step size's gain, where the bowl lies, and what multiplies the loss."""
+    noise = np.random.default_rng(0).normal(0, 0.1, STEPS)
+    return tuple(array(np.broadcast_to(x, STEPS)) for x in (gain, target + noise, factor))
+
+
+def step(tx, by_loss, carry, inputs):
+    (params, state), (gain, target, factor) = carry, inputs
+
+    def loss(params):
+        return factor * sum(jnp.sum((x - target) ** 2) / 2 for x in jax.tree.leaves(params))
+
+    value, grads = jax.value_and_grad(loss)(params)
+    if "loss_scale/scale" in (now := clipx.metrics(state)):
+        grads = jax.tree.map(lambda x: x * now["loss_scale/scale"], grads)
+    updates, state = tx.update(grads, state, params, value=value if by_loss else None, gain=gain)
+    params = optax.apply_updates(params, updates)
+    log = {"params": params, "trace": optax.tree.get(state, "trace"), "loss": value}
+    return (params, state), log | clipx.metrics(state) | {"fit": clipx.is_healthy(state)}
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3))
+def resume(tx, carry, inputs, by_loss=True):
+    return jax.lax.scan(functools.partial(step, tx, by_loss), carry, inputs)
+
+
+def train(tx, inputs, by_loss=True, start=START):
+    (params, state), log = resume(tx, (start, tx.init(start)), inputs, by_loss)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(log["params"]))
+    return params, state, jax.device_get(log)
+
+
+def at(tree, step):
+    return jax.tree.map(lambda x: x[step], tree)
+
+
+def kinds(state):
+    return [incident.kind for incident in clipx.incidents(state)]
+
+
+def test_a_healthy_run_is_that_of_guard():
+    _, state, log = train(PILOT, plan())
+    guarded = optax.chain(clipx.check_health(), clipx.guard(MOMENTUM, None))
+    assert_close(log["params"], train(guarded, plan())[2]["params"])
+    assert log["fit"].all() and not clipx.incidents(state) and (log["rewind/rate_scale"] == 1).all()
+
+
+@pytest.mark.parametrize("by_loss", [True, False])
+@pytest.mark.parametrize("tx", [PILOT, clipx.rewind(MOMENTUM)], ids=["autopilot", "rewind"])
+def test_a_step_size_that_turns_too_large_is_lowered(tx, by_loss):
+    _, state, log = train(tx, plan(gain=during(150, STEPS, 80)), by_loss)
+    first = next(x for x in clipx.incidents(state) if x.kind == "rewind")
+    assert 150 <= first.step <= 160 and log["loss"][-50:].mean() < 1
+    assert log["rewind/rate_scale"][-1] < 0.75  # Above that, the momentum method is unstable here.
+    assert not log["fit"][first.step + first.length - 1] and log["fit"][-1]
+    clipx.raise_if_unhealthy(state)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("gain", [1e4, 1e35])
+def test_weights_and_moments_come_back_bit_for_bit(dtype, gain):
+    start = jax.tree.map(lambda x: x.astype(dtype), START)
+    _, state, log = train(PILOT, plan(gain=during(160, 161, gain)), start=start)
+    (rewind,) = (x for x in clipx.incidents(state) if x.kind == "rewind")
+    assert "back to step 150" in rewind.detail
+    for key in ("params", "trace"):
+        assert_same_bits(at(log[key], rewind.step + rewind.length - 1), at(log[key], 149))
+    assert log["rewind/rate_scale"][-1] > log["rewind/rate_scale"].min()
+
+
+def test_the_step_size_comes_back_after_a_passing_fault():
+    _, _, log = train(PILOT, plan(gain=during(60, 61, 300)))
+    assert log["rewind/rewinds"][-1] == 1 and log["rewind/rate_scale"].min() <= 0.3
+    assert log["rewind/rate_scale"][-1] == min(8 * log["rewind/rate_scale"].min(), 1)
+
+
+@pytest.mark.parametrize(
+    "change", [{"target": during(200, STEPS, 4)}, {"factor": during(200, STEPS, 1e3)}]
+)
+def test_a_change_of_data_costs_a_few_steps_and_no_step_size(change):
+    inputs = plan(gain=during(200, STEPS, 1 / change.get("factor", [1])[-1]), **change)
+    params, state, log = train(PILOT, inputs)
+    assert kinds(state).count("data_change") == 1 and "rewind" not in kinds(state)
+    assert (~log["pilot/applied"]).sum() <= 16 and log["rewind/rate_scale"].min() == 1
+    assert_close(params["a"], [inputs[1][-50:].mean()] * 2, 0.1)
+
+
+def test_a_long_burst_of_bad_data_is_waited_out():
+    inputs = plan(factor=during(100, 300, NAN))
+    _, state, log = train(PILOT, inputs)
+    assert_close(at(log["params"], 299), at(log["params"], 99), 1e-6)
+    assert log["pilot/applied"][300:].all() and log["rewind/rate_scale"].min() == 1
+    assert [(x.step, x.length) for x in clipx.incidents(state) if x.kind == "nonfinite"] == [
+        (100, 200)
+    ]
+    clipx.raise_if_unhealthy(state)
+
+    (_, state), _ = resume(PILOT, (START, PILOT.init(START)), at(inputs, slice(200)))
+    with pytest.raises(clipx.UnhealthyRunError, match="look at the data") as caught:
+        clipx.raise_if_unhealthy(state)
+    assert (caught.value.reason, caught.value.step) == ("stalled", 100)
+
+
+def test_it_gives_up_holds_the_weights_and_says_why():
+    params, state, log = train(PILOT, plan(gain=during(110, STEPS, 1e12)))
+    assert_same_bits(jax.device_get(params), at(log["params"], 99))
+    assert kinds(state)[-1] in ("gave_up", "spike", "nonfinite") and "gave_up" in kinds(state)
+    assert not log["fit"][-100:].any() and not log["pilot/applied"][-100:].any()
+    for halt in (clipx.raise_if_unhealthy, clipx.Reporter(tolerate=100).flush):
+        with pytest.raises(clipx.UnhealthyRunError, match="step 100 are being held") as caught:
+            halt(state, params)
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert 110 <= error.step < 300 and error.last_healthy_step < error.step
+
+    (_, state), log = resume(PILOT, (params, clipx.reset_health(state)), plan())
+    assert log["pilot/applied"][50:].all() and log["rewind/rate_scale"].min() == 1
+
+
+@pytest.mark.parametrize("tx", [PILOT, WATCHER], ids=["rewind", "no rewind"])
+@pytest.mark.parametrize("gain", [NAN, INF])
+def test_an_update_that_the_optimizer_spoils_is_kept_out_and_on_record(tx, gain):
+    _, state, log = train(tx, plan(gain=during(50, 53, gain)))
+    assert_same_bits(at(log["params"], 52), at(log["params"], 49))
+    (incident,) = clipx.incidents(state, START)
+    assert incident[:4] == (50, 3, "nonfinite", ("a", "b")) and "optimizer" in incident.detail
+
+
+def test_no_weight_is_pushed_out_of_range():
+    tx, weight = clipx.autopilot(optax.scale(6e4), None, rewind=False), array([6e4, 0], jnp.float16)
+    updates, _ = tx.update(jnp.ones_like(weight), tx.init(weight), weight)
+    assert_close(updates, [0, 6e4])
+
+
+def test_moments_that_overflow_are_rewound():
+    tx = clipx.rewind(with_gain(optax.chain(optax.trace(0.0), optax.adam(0.05))))
+    _, state, log = train(tx, plan(factor=during(30, 31, 1e25)))
+    assert log["rewind/rewinds"][-1] == 1 and log["loss"][-1] < 0.5
+    clipx.raise_if_nonfinite(state)
+
+
+def test_every_call_is_on_one_count_and_in_the_history():
+    factor = during(20, 23, NAN) * during(70, 71, 1e6)
+    _, state, log = train(PILOT, plan(gain=during(160, 161, 1e4), factor=factor))
+    history = clipx.history(state, START)
+    assert history["step"].tolist() == list(range(STEPS))
+    assert_close(history["health/loss"], log["loss"])
+    assert np.isnan(history["grad/norm/a"][20:23]).all() and history["grad/norm/b"][70] > 1e4
+    found = [incident[:3] for incident in clipx.incidents(state)]
+    assert found[:2] == [(20, 3, "nonfinite"), (70, 1, "spike")] and found[-1][::2] == (
+        161,
+        "rewind",
+    )
+    assert log["finite/streak_start"][-1] == 20
+
+
+def test_the_log_keeps_the_first_incidents_and_the_latest():
+    _, state, _ = train(PILOT, plan(factor=np.where(np.arange(STEPS) % 4 == 3, NAN, 1)))
+    bad = list(range(3, STEPS, 4))
+    assert [incident.step for incident in clipx.incidents(state)] == bad[:16] + bad[-48:]
+
+
+def test_each_seed_rewinds_alone():
+    plans = plan(), plan(gain=during(160, 161, 1e4)), plan(gain=during(110, STEPS, 1e12))
+    (_, state), logs = jax.vmap(lambda inputs: resume(PILOT, (START, PILOT.init(START)), inputs))(
+        jax.tree.map(lambda *xs: jnp.stack(xs), *plans)
+    )
+    for i, inputs in enumerate(plans):
+        assert_close(at(logs["params"], (i, -1)), train(PILOT, inputs)[0], 1e-4)
+    assert clipx.is_healthy(state).tolist() == [True, True, False]
+    assert {incident.run for incident in clipx.incidents(state)} == {1, 2}
+    with pytest.raises(clipx.UnhealthyRunError, match="in run 2 of 3"):
+        clipx.raise_if_unhealthy(state)
+    assert clipx.is_healthy(clipx.reset_health(state)).all()
+
+
+@pytest.mark.parametrize(
+    "inputs", [plan(gain=during(160, 161, 1e4)), plan(target=during(161, STEPS, 4))]
+)
+def test_a_resume_in_the_middle_of_a_rewind_gives_the_same_bits(inputs):
+    donating = jax.jit(functools.partial(step, PILOT, True), donate_argnums=0)
+    results = []
+    for restores in (False, True):
+        carry = jax.tree.map(jnp.copy, (START, PILOT.init(START)))
+        for i in range(200):
+            if restores and 160 <= i < 185:
+                saved = serialization.to_bytes(carry)
+                carry = serialization.from_bytes((START, PILOT.init(START)), saved)
+            carry, _ = donating(carry, at(jax.device_get(inputs), i))
+        results.append(carry)
+    assert_same_bits(*results)
+    assert {"rewind", "data_change"} & set(kinds(results[0][1]))
+
+
+@pytest.mark.parametrize(
+    ("outer", "calls"),
+    [
+        (lambda tx: clipx.accumulate(tx, 2), 2),
+        (lambda tx: clipx.dynamic_loss_scale(tx, initial=2.0**127), 1),
+        (lambda tx: clipx.dynamic_loss_scale(clipx.accumulate(tx, 2), initial=2.0**127), 2),
+    ],
+    ids=["accumulate", "loss scale", "both"],
+)
+@pytest.mark.parametrize("gain", [1e4, 1e35], ids=["finite", "infinite loss"])
+def test_it_rewinds_inside_other_wrappers(outer, calls, gain):
+    _, state, log = train(outer(PILOT), plan(gain=during(160, 162, gain)))
+    assert log["rewind/rewinds"][-1] == 1 and log["loss"][-20:].mean() < 0.2
+    routine = (
+        log.get("loss_scale/overflow_steps", [0])[-1] - log.get("loss_scale/bad_steps", [0])[-1]
+    )
+    assert len(clipx.history(state)["step"]) == (STEPS - routine) // calls
+    assert routine > 0 or "loss_scale/scale" not in log
+
+
+@pytest.mark.parametrize(
+    ("tx", "message"),
+    [
+        (clipx.guard(PILOT), "drop the outer skip"),
+        (clipx.skip_spikes(clipx.accumulate(PILOT, 2)), "drop the outer skip"),
+        (clipx.autopilot(clipx.accumulate(MOMENTUM, 2)), "Put it outside"),
+        (clipx.rewind(optax.MultiSteps(MOMENTUM, 2)), "Put it outside"),
+        (clipx.autopilot(clipx.dynamic_loss_scale(MOMENTUM)), "outermost"),
+        (clipx.rewind(PILOT), "Use one"),
+    ],
+)
+def test_a_placement_that_cannot_work_is_refused(tx, message):
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(tx.init, START)
+
+
+def test_misuse():
+    with pytest.raises(ValueError, match="`params` is None, but autopilot needs it"):
+        jax.eval_shape(PILOT.update, START, PILOT.init(START))
+    with pytest.raises(ValueError, match="another `rewind`"):
+        jax.eval_shape(clipx.autopilot(MOMENTUM, None).update, START, WATCHER.init(START), START)
+    with pytest.raises(ValueError, match="keeps none"):
+        clipx.autopilot(MOMENTUM, rewind=False, offload=True)
+
+
+def test_the_snapshot_is_one_copy_and_can_lie_in_host_memory():
+    def size(tx):
+        return (
+            sum(x.size for x in jax.tree.leaves(jax.eval_shape(tx.init, jnp.zeros(10**6)))) // 10**6
+        )
+
+    assert [size(clipx.autopilot(optax.adam(0.1), rewind=x)) for x in (False, True)] == [2, 5]
+    offloaded, inputs = (
+        clipx.autopilot(MOMENTUM, None, offload=True),
+        plan(gain=during(160, 161, 1e4)),
+    )
+    _, state, log = train(offloaded, inputs)
+    assert_close(log["params"], train(PILOT, inputs)[2]["params"])
+    on_host = [x for x in jax.tree.leaves(state) if "<host>" in str(jax.typeof(x))]
+    assert len(on_host) == 4
+    restored = serialization.from_bytes(state, serialization.to_bytes(state))
+    jax.jit(functools.partial(step, offloaded, True))((START, restored), at(inputs, 0))
+
+
+def test_inner_records_and_injected_settings_are_not_rewound():
+    tx = clipx.rewind(
+        clipx.guard(
+            with_gain(optax.inject_hyperparams(optax.sgd)(lambda _: 0.05, 0.5)), None, history=STEPS
+        )
+    )
+    _, state, log = train(tx, plan(gain=during(160, 161, 1e4)))
+    assert log["rewind/rewinds"][-1] == 1
+    assert len(clipx.history(state)["step"]) == log["pilot/applied"].sum()
+    assert_close(optax.tree.get(state, "momentum"), 0.5)
+
+
+def test_a_running_optimizer_is_wrapped_and_its_loaded_weights_are_the_first_snapshot():
+    _, plain = MOMENTUM.update(START, MOMENTUM.init(START), gain=1.0)
+    blank = jax.tree.map(jnp.zeros_like, START)
+    state = clipx.wrap_state(plain, PILOT.init(blank), step=1000)
+    assert_same_bits(clipx.unwrap_state(state, plain), plain)
+    (_, state), log = resume(PILOT, (START, state), plan(gain=during(3, 4, 1e9)))
+    rewind = next(x for x in clipx.incidents(state) if x.kind == "rewind")
+    assert rewind.step == 1004
+    assert_same_bits(at(log["params"], 3 + rewind.length), START)
+
+
+def test_an_nnx_optimizer_rewinds():
+    model = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, clipx.autopilot(optax.sgd(3.0), None), wrt=nnx.Param)
+
+    @nnx.jit
+    def train_step(model, optimizer):
+        loss, grads = nnx.value_and_grad(lambda m: jnp.sum(m.kernel[...] ** 2) / 2)(model)
+        optimizer.update(model, grads, value=loss)
+        return loss
+
+    assert [train_step(model, optimizer) for _ in range(60)][-1] < 1e-6
+    assert kinds(optimizer).count("rewind") == 1 and clipx.is_healthy(optimizer)
+    nnx.update(optimizer, clipx.reset_health(nnx.state(optimizer)))
+    assert train_step(model, optimizer) < 1e-6
