@@ -50,6 +50,20 @@ def core(model: Model, rounds: int) -> None:
 
 
 @suite
+def autopilot(model: Model, rounds: int) -> None:
+    """A hundred calls at a time, so that each round holds its share of snapshots."""
+    txs = {
+        "bare": ADAMW,
+        "guard": clipx.guard(ADAMW),
+        "autopilot": clipx.autopilot(ADAMW),
+        "autopilot(rewind=False)": clipx.autopilot(ADAMW, rewind=False),
+    }
+    grads = model.gradient()
+    contenders = {name: compiled(tx, model, grads, calls=100) for name, tx in txs.items()}
+    table(f"A hundred steps: {model}", contenders, max(rounds // 12, 1), "bare")
+
+
+@suite
 def check_updates(model: Model, rounds: int) -> None:
     txs = {"bare": ADAMW, "guard": clipx.guard(ADAMW)}
     txs["guard(check_updates=True)"] = clipx.guard(ADAMW, check_updates=True)
@@ -192,20 +206,23 @@ def train_step(_: Model, rounds: int) -> None:
     import language_model as lm
 
     data = lm.Corpus(lm.python_manual())
-    batch = data.batch(np.random.default_rng(0))
+    rng = np.random.default_rng(0)
+    batches = [data.batch(rng) for _ in range(50)]
 
     def contender(tx: Any) -> Contender:
         trainer = lm.Trainer(tx)
         carry = list(trainer.init(0))
 
         def run() -> Any:
-            *carry[:], loss = trainer.step(*carry, batch, 1.0)
+            for batch in batches:
+                *carry[:], loss = trainer.step(*carry, batch, 1.0)
             return loss
 
         return Contender(run)
 
-    contenders = {name: contender(tx) for name, tx in trio().items()}
-    table("A train step of the example transformer", contenders, 5 * rounds, "bare")
+    txs = trio() | {"autopilot": clipx.autopilot(ADAMW)}
+    contenders = {name: contender(tx) for name, tx in txs.items()}
+    table("Fifty train steps of the demo's transformer", contenders, rounds // 3, "bare")
 
 
 @suite
