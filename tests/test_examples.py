@@ -118,3 +118,9 @@ def test_a_failed_download_gets_one_line(monkeypatch):
     monkeypatch.setattr(gpt2.huggingface_hub, "hf_hub_download", fail)
     with pytest.raises(SystemExit, match=r"cannot load 'some/model': lost$"):
         gpt2.load("some/model", jnp.float16)
+
+
+def test_a_run_without_a_snapshot_recovers_from_disk():
+    out = example("restore_from_disk").stdout
+    assert out.count("restored") == 1 and "at step 320: restored step 300" in out
+    assert numbers("Held-out loss:", out)[0] < 1e-3
