@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
-from clipx._record.fields import Fields
-from clipx._record.find import RecordView
+from clipx._base.display import listing, quoted
+from clipx._readers.layers import bad_layers
+from clipx._record.fields import Field, Fields
+from clipx._record.find import RecordView, walk
 
 _OPTIMIZER = (
     "Check its learning-rate schedule, its `eps` and any `value=` that it reads, and clip the "
@@ -24,15 +26,50 @@ def floor_advice(record: RecordView) -> str:
     )
 
 
-def damage_advice(*, protected: bool) -> str:
-    """What to do about non-finite weights or moments, in a run with or without a skip."""
-    if not protected:
+def damage_advice(roots: list[RecordView]) -> str:
+    """What to do about non-finite weights or moments."""
+    if not any(found.skips for found in walk(roots)):
         return "Restore a checkpoint, and wrap the optimizer in `clipx.guard`."
+    cure = "Restore a checkpoint"
+    if not _has(roots, Fields.applied):
+        cure += ", and pass `check_updates=True` to refuse such steps"
     return (
         "The skip let only finite gradients through, so the optimizer made these values, unless "
         "they were there from the start or came in through a leaf that it does not check. "
-        f"{_OPTIMIZER} Restore a checkpoint, and pass `check_updates=True` to refuse such steps."
+        f"{_OPTIMIZER} {cure}."
     )
+
+
+def blown_up_advice(roots: list[RecordView], leaf: str, size: float) -> str:
+    return f"The weights have blown up: {quoted(leaf)} holds {size:.3g}. {going_back(roots)}"
+
+
+def going_back(roots: list[RecordView]) -> str:
+    """What to do once a run has ruined its weights."""
+    cure = (
+        "Skipping cannot undo that: go back to an earlier checkpoint, and lower the learning rate."
+    )
+    return cure if _has(roots, Fields.phase) else f"{cure} `clipx.autopilot` does both by itself."
+
+
+def how_to_explain(roots: list[RecordView], *, lasting: bool = False) -> str:
+    """The way from these records to a source line."""
+    if any(found.has(Fields.kept_at) and found.kept_at >= 0 for found in walk(roots)):
+        return (
+            "`clipx.explain(loss_fn, params, clipx.kept_batch(state))` replays the latest incident."
+        )
+    if lasting:
+        return "`clipx.explain(loss_fn, params, batch)` on any recent batch names the line."
+    keep = (
+        "Pass `keep=` to `autopilot`" if _has(roots, Fields.applied) else "Add `clipx.keep_batch`"
+    )
+    return (
+        f"{keep} to store such a batch, and `clipx.explain(loss_fn, params, batch)` names the line."
+    )
+
+
+def _has(roots: list[RecordView], field: Field) -> bool:
+    return any(found.has(field) for found in walk(roots))
 
 
 def marks_every_leaf(bad: Sequence[str], names: Sequence[str], dead: Sequence[str] = ()) -> bool:
@@ -41,14 +78,22 @@ def marks_every_leaf(bad: Sequence[str], names: Sequence[str], dead: Sequence[st
 
 
 def nonfinite_advice(
-    record: RecordView, bad: Sequence[str], names: Sequence[str], dead: Sequence[str] = ()
+    roots: list[RecordView],
+    step: int,
+    bad: Sequence[str],
+    names: Sequence[str],
+    *,
+    by_optimizer: bool,
+    lasting: bool,
+    dead: Sequence[str] = (),
 ) -> str:
-    """Where to look, given the leaves that were non-finite when the longest streak began."""
-    step = f"at step {record.longest_start}" if record.longest_start >= 0 else "where it happened"
-    if not bad and record.meaning.unmarked == "updates":
+    """Where to look, given the leaves that were non-finite at `step`."""
+    when = f"at step {step}" if step >= 0 else "where it happened"
+    if by_optimizer:
+        again = " A refused step does not advance its schedule, so a bad value there is met again."
         return (
-            f"The gradient was finite {step}, so the optimizer made the NaN or Inf. {_OPTIMIZER} "
-            "A refused step does not advance its schedule, so a bad value there is met again."
+            f"The gradient was finite {when}, so the optimizer made the NaN or Inf. {_OPTIMIZER}"
+            + again * (not _has(roots, Fields.applied))
         )
     if not bad or len(names) == 1:
         where = "Check the loss and the batch"
@@ -58,9 +103,12 @@ def nonfinite_advice(
             "began. Check the loss and the batch"
         )
     else:
+        layers = bad_layers(bad, names)
+        start = "the non-finite leaf nearest the loss"
+        if layers is not None:
+            start = f"layer {layers.indices[-1]} ({listing(layers.nearest, 2)})"
         where = (
-            "Backpropagation carries a NaN to earlier layers, so start with the non-finite leaf "
-            "nearest the loss. Look just after it for an infinite derivative (sqrt, log, a norm or "
-            "a division at zero)"
+            f"Backpropagation carries a NaN to earlier layers, so start with {start}. Look there "
+            "and just after it for an infinite derivative or an overflow"
         )
-    return f"{where} {step}, or replay that step with `jax_debug_nans`."
+    return f"{where} {when}. {how_to_explain(roots, lasting=lasting)}"

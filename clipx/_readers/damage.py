@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from clipx._base import dtypes
+from clipx._base.display import listing
 from clipx._base.paths import flatten_with_paths, leaf_names, trained_part
 from clipx._base.types import Array, PyTree
-from clipx._readers.rows import listing
 from clipx._record.find import RecordView, foreign_arrays
 
+# A weight has blown up at the first size if the run is in trouble, and at the second in any run.
+_SUSPECT_WEIGHT, _ABSURD_WEIGHT = 1e6, 1e10
 # An infinite scalar is often a placeholder, such as the best loss so far. In these it never is.
 _MOMENTS = frozenset({"mu", "nu", "trace", "v", "ema", "sum_of_squares"})
 
@@ -38,6 +40,15 @@ class Damage:
     def bad_state(self) -> list[str]:
         moments = [name for name, x in self.moments.items() if not np.isfinite(x).all()]
         return moments + [name for name, x in self.placeholders.items() if np.isnan(x).any()]
+
+    def blown_up(self, *, suspicious: bool) -> tuple[str, float] | None:
+        """The leaf with the largest finite weight, and that weight, if no healthy model has one."""
+        sizes = {
+            name: float(np.abs(x).max()) for name, x in self.weights.items() if np.isfinite(x).all()
+        }
+        name = max(sizes, key=sizes.__getitem__, default=None)
+        limit = _SUSPECT_WEIGHT if suspicious else _ABSURD_WEIGHT
+        return (name, sizes[name]) if name is not None and sizes[name] >= limit else None
 
     def describe(self, *, suspicious: bool) -> list[str]:
         """A sentence for the weights and one for the optimizer's state, if they are not finite."""

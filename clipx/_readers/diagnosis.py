@@ -2,77 +2,149 @@
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
+from clipx._base.display import listing, quoted
 from clipx._readers.advice import (
     at_floor,
+    blown_up_advice,
     damage_advice,
     floor_advice,
+    going_back,
+    how_to_explain,
     marks_every_leaf,
     nonfinite_advice,
 )
 from clipx._readers.fetch import Run
+from clipx._readers.health import health_advice, needs_help, with_rewinds
 from clipx._readers.history import ADD_HISTORY, Timeline, timeline_of
-from clipx._readers.rows import Namer, listing, nonfinite_rows, quoted
+from clipx._readers.incidents import BY_OPTIMIZER, Incident, incidents_of
+from clipx._readers.layers import bad_layers
+from clipx._readers.rows import Namer
+from clipx._readers.verdict import Verdict, finite_norms, verdict_of
+from clipx._record.codes import Trouble
 from clipx._record.fields import Fields
-from clipx._record.find import RecordView, walk
+from clipx._record.find import RecordView, clock_of, walk
 from clipx._record.relearning import relearned_at
 from clipx._record.streaks import still_going
 
 _NEARLY_ALWAYS = 0.9
 _ENOUGH_STEPS = 10  # Fewer say nothing about a rate, or about a leaf without gradient.
 _PEAK = 10  # A norm this many times the median before it is trouble.
-_GROWTH = 2
-_LEAVES_SHOWN = 3
+# A leaf has grown if it is this far above its early norms. It must also have doubled lately, since
+# the norms of a healthy run drift a long way.
+_GROWTH, _LATELY = 10, 50
+_LEAVES_SHOWN, _INCIDENTS_SHOWN = 3, 8
 
 
 @dataclasses.dataclass
 class Findings:
+    verdict: Verdict
     facts: list[tuple[str, str]] = dataclasses.field(default_factory=list)
     advice: list[str] = dataclasses.field(default_factory=list)
-    exploded: bool = False
 
 
 def examine(run: Run, namer: Namer) -> Findings:
-    roots = run.roots
-    out, timeline = Findings(), timeline_of(roots)
-    records = list(walk(roots))
-    counted = [f for f in records if f.meaning.counts_calls]
-    if counted:
-        text = f"{int(counted[0].step):,}"
-        if timeline is not None and len(timeline.steps):
-            behind = timeline.steps[-1] + 1 != counted[0].step
-            own = ", counting only the steps that reached it" * bool(behind)
-            text += f" (history: {timeline.steps[0]:,} to {timeline.steps[-1]:,}{own})"
-        out.facts.append(("Steps", text))
-
+    """The facts of one run but for its verdict, and the advice that they support."""
+    timeline, records = timeline_of(run.roots), list(walk(run.roots))
+    incidents = incidents_of(run.roots, timeline, namer)
+    out = Findings(verdict_of(run, timeline, incidents, namer))
     checks = [found for found in records if found.checks]
+    names = next((namer(found) for found in checks if found.has(Fields.id_high)), [])
+    _incidents(out, incidents, names, records)
+    _steps(out, records, timeline)
     for found in records:
         _counts(out, found)
-    worst = max(checks, key=lambda found: found.longest_streak, default=None)
-    if worst is not None and not worst.longest_streak:
-        worst = None
 
+    # The details are about one incident: the longest streak, and of equal ones the first.
+    streaks = [x for x in incidents if x.kind == "nonfinite"]
+    focus = max(streaks, key=lambda incident: incident.length, default=None)
+    dead: list[str] = []
     if timeline is None:
         _latest_norms(out, records, namer)
-        dead = []
+        onset = None
     else:
+        onset = _place_in_history(focus, timeline, checks)
         _percentiles(out, timeline)
-        dead = _leaves(out, timeline, namer, worst)
-    protected = any(found.skips for found in checks)
-    damage = run.damage.describe(suspicious=any(found.streak for found in checks))
-    if damage:
-        out.facts.append(("Damage", "\n".join(damage)))
-        out.advice.append(damage_advice(protected=protected))
-    if worst is not None:
-        _nonfinite(out, worst, namer(worst), dead, protected=protected, damaged=bool(damage))
-    for found in records:
-        if found.meaning.fixed_limit and not out.exploded:
-            _tight_limit(out, found, timeline)
+        dead = _leaves(out, timeline, namer, onset)
+
+    lasting = any(found.streak > 1 for found in checks)
+    ruined = _ruin(out, run, timeline, onset, suspicious=any(x.streak for x in checks))
+    if focus is not None:
+        _nonfinite(out, focus, names, dead, checks)
+        if not ruined:
+            by_optimizer = focus.detail == BY_OPTIMIZER
+            out.advice.append(
+                nonfinite_advice(
+                    run.roots,
+                    focus.step,
+                    focus.leaves,
+                    names,
+                    by_optimizer=by_optimizer,
+                    lasting=lasting,
+                    dead=dead,
+                )
+            )
+        if not any(found.skips for found in records):
+            out.advice.append("No clipx wrapper skipped those steps. Use `clipx.guard`.")
+    elif spikes := [x for x in incidents if x.kind == "spike"]:
+        explain = how_to_explain(run.roots).replace("names the line", "names the examples")
+        out.advice.append(f"To see what carried the spike at step {spikes[-1].step}: {explain}")
+    _rewinds(out, records)
+    if not (ruined or out.verdict.in_trouble or _climbs(timeline)):
+        for found in records:
+            if found.meaning.fixed_limit:
+                _tight_limit(out, found, timeline)
     if timeline is None:
         out.advice.append(f"Percentiles and growth need a history. {ADD_HISTORY}")
     return out
+
+
+def _incidents(
+    out: Findings, incidents: list[Incident], names: list[str], records: list[RecordView]
+) -> None:
+    def line(incident: Incident) -> str:
+        last = incident.step + incident.length - 1
+        steps = f"step {last}" if incident.length == 1 else f"steps {incident.step} to {last}"
+        parts = [_leaves_text(incident.leaves, names, most=1), incident.detail]
+        return f"{steps}: " + "; ".join([incident.kind.replace("_", " "), *filter(None, parts)])
+
+    total = max([len(incidents), *(int(x.total) for x in records if x.has(Fields.total))])
+    shown = incidents
+    if len(incidents) > _INCIDENTS_SHOWN:
+        # The first and the last matter most, and then what was done to the run.
+        order = sorted(
+            range(1, len(incidents) - 1), key=lambda i: incidents[i].kind in ("nonfinite", "spike")
+        )
+        shown = [
+            incidents[i] for i in sorted([0, *order[: _INCIDENTS_SHOWN - 2], len(incidents) - 1])
+        ]
+    lines = list(map(line, shown))
+    if total > len(shown):
+        lines.append(f"and {total - len(shown):,} more: see `clipx.incidents`")
+    if lines:
+        out.facts.append(("Incidents", "\n".join(lines)))
+
+
+def _leaves_text(
+    bad: Sequence[str], names: list[str], dead: Sequence[str] = (), most: int = _LEAVES_SHOWN
+) -> str:
+    if marks_every_leaf(bad, names, dead):
+        return "every leaf" + " that has a gradient" * (len(bad) < len(names))
+    layers = bad_layers(bad, names) if len(bad) > 1 else None
+    return str(layers) if layers else listing(list(bad), most)
+
+
+def _steps(out: Findings, records: list[RecordView], timeline: Timeline | None) -> None:
+    if (clock := clock_of(records)) is None:
+        return
+    text = f"{clock:,}"
+    if timeline is not None and len(timeline.steps):
+        own = ", counting only the steps that reached it" * bool(timeline.steps[-1] + 1 != clock)
+        text += f" (history: {timeline.steps[0]:,} to {timeline.steps[-1]:,}{own})"
+    out.facts.append(("Steps", text))
 
 
 def _counts(out: Findings, found: RecordView) -> None:
@@ -113,25 +185,39 @@ def _percentiles(out: Findings, timeline: Timeline) -> None:
         out.facts.append(("Norm", f"{text}, max {norms.max():.3g} at step {steps[norms.argmax()]}"))
 
 
-def _leaves(out: Findings, timeline: Timeline, namer: Namer, worst: RecordView | None) -> list[str]:
+def _place_in_history(
+    focus: Incident | None, timeline: Timeline, checks: list[RecordView]
+) -> int | None:
+    """Where `focus` begins by the history's count, which lags that of a skip outside it."""
+    if focus is None or not len(timeline.steps):
+        return None
+    inside = {found.name for found, _ in timeline.records()}
+    owners = [x for x in checks if x.name not in inside and x.longest_start == focus.step]
+    if owners and owners[0].skips:
+        return int(timeline.steps[-1]) + 1 if still_going(owners[0]) else None
+    return focus.step
+
+
+def _leaves(out: Findings, timeline: Timeline, namer: Namer, onset: int | None) -> list[str]:
     """Reports on single leaves, and returns those that never had a gradient."""
     if (rows := timeline.rows(namer)) is None:
         return []
-    names, norms, measured = rows
-    usable = measured & np.isfinite(norms).all(1)
-    norms, steps = norms[usable], timeline.steps[usable]
+    usable = rows.measured & np.isfinite(rows.norms).all(1)
+    norms, names = rows.norms[usable], rows.names
     _shares(out, norms, names)
-    onset = _onset(out, timeline, worst)
-    _growth(out, norms, steps, names, onset)
-    if onset is not None:
-        clips = any(found.has(Fields.clipped) for found, _ in timeline.records())
-        _explosion(out, np.linalg.norm(norms[steps < onset], axis=1), onset, clips=clips)
+    _growth(out, norms, timeline.steps[usable], names, onset)
+    if onset is not None and onset <= timeline.steps[0] > 0 and out.verdict.in_trouble:
+        out.advice.append(
+            "The history holds no step from before the trouble. Keep a longer one, or halt "
+            "sooner with `clipx.Reporter(tolerate=...)`."
+        )
     dead = list(itertools.compress(names, ~norms.any(0))) if len(norms) >= _ENOUGH_STEPS else []
     if dead:
         out.advice.append(
             f"{len(dead):,} of {len(names):,} leaves had a zero gradient in all {len(norms):,} "
             f"finite steps of the history: {listing(dead, _LEAVES_SHOWN)}. If they are frozen, "
-            "leave them out with `mask=`. If not, look for a `stop_gradient` or an unused layer."
+            "leave them out with `mask=`. If not, look for dead units, a `stop_gradient` or an "
+            "unused layer."
         )
     return dead
 
@@ -145,107 +231,130 @@ def _shares(out: Findings, norms: np.ndarray, names: list[str]) -> None:
         out.facts.append(("Share of squared norm", "\n".join(lines) or "no leaf has 0.1%"))
 
 
-def _onset(out: Findings, timeline: Timeline, worst: RecordView | None) -> int | None:
-    """The step of the history at which its longest run of non-finite steps begins."""
-    best, length = None, 0
-    for found, reached in timeline.records():
-        if found.checks and reached.any():
-            streak, steps = found.streak[reached], timeline.steps[reached]
-            end = int(streak.argmax())
-            if streak[end] > length:
-                length, best = streak[end], int(steps[max(end - streak[end] + 1, 0)])
-    if worst is None or not len(timeline.steps):
-        return best
-    outside = all(found.name != worst.name for found, _ in timeline.records())
-    if outside and worst.skips and worst.streak > length:
-        return int(timeline.steps[-1]) + 1  # That skip has held back every step since.
-    if best == timeline.steps[0] > 0:
-        out.advice.append(
-            "The history holds no step from before the trouble. Keep a longer one, or halt "
-            "sooner with `clipx.Reporter(tolerate=...)`."
-        )
-    return best
-
-
 def _growth(
     out: Findings, norms: np.ndarray, steps: np.ndarray, names: list[str], onset: int | None
 ) -> None:
-    """Compares the last finite step before the trouble with the typical one before that."""
+    """Compares the last finite step before the trouble with the typical ones before that."""
     if onset is not None:
         end = int(np.searchsorted(steps, onset)) - 1
     else:
         end = int(np.linalg.norm(norms, axis=1).argmax()) if len(norms) else -1
     if end < 3:
         return
-    usual = np.median(norms[: (end + 1) // 2], axis=0)
+    early, lately = norms[: (end + 1) // 2], norms[max(end - _LATELY, 0) : end]
+    usual = np.median(early, axis=0)
     if onset is None and not np.linalg.norm(norms[end]) > _PEAK * np.linalg.norm(usual):
         return
     growth = np.divide(norms[end], usual, out=np.zeros_like(usual), where=usual > 0)
+    sudden = (norms[end] > 2 * np.median(lately, axis=0)) & (
+        norms[end] > 3 * np.percentile(early, 90, axis=0)
+    )
+    growth = np.where(sudden | (growth > _GROWTH**3), growth, 0)
     top = [i for i in np.argsort(-growth, kind="stable")[:_LEAVES_SHOWN] if growth[i] >= _GROWTH]
     lines = [
         f"{growth[i]:.3g}x {quoted(names[i])} ({usual[i]:.3g} to {norms[end, i]:.3g})" for i in top
     ]
-    label = f"Growth to the peak at step {steps[end]}"
-    if onset is not None:
-        label = f"Growth before step {onset}"
-    out.facts.append((label, "\n".join(lines) or f"no leaf grew {_GROWTH} times"))
+    if lines:
+        label = (
+            f"Growth to the peak at step {steps[end]}"
+            if onset is None
+            else f"Growth before step {onset}"
+        )
+        out.facts.append((label, "\n".join(lines)))
 
 
-def _explosion(out: Findings, before: np.ndarray, onset: int, *, clips: bool) -> None:
-    """Tells a run that blew up from one that met a bad batch."""
-    if len(before) < 4 or not before[-1] > _PEAK * np.median(before) > 0:
-        return
-    out.exploded, cure = True, "lower the learning rate"
-    if not clips:
-        cure = f"clip at about {np.percentile(before, 90):.3g} (the 90th percentile), or {cure}"
-    out.advice.append(
-        f"The norm was {before[-1] / np.median(before):.3g} times its median just before step "
-        f"{onset}, so the weights may have blown up first. Skipping cannot undo that: go back to "
-        f"an earlier checkpoint, and {cure}."
-    )
+def _ruin(
+    out: Findings, run: Run, timeline: Timeline | None, onset: int | None, *, suspicious: bool
+) -> bool:
+    """Advises on a run whose weights are, or may be, past saving. Returns whether they are."""
+    if damage := run.damage.describe(suspicious=suspicious):
+        out.facts.append(("Damage", "\n".join(damage)))
+        out.advice.append(damage_advice(run.roots))
+        return True
+    if blown := run.damage.blown_up(suspicious=suspicious or out.verdict.in_trouble):
+        out.advice.append(blown_up_advice(run.roots, *blown))
+        return True
+    judges = with_rewinds(run.roots)
+    if needy := [pair for pair in judges if needs_help(*pair)]:
+        out.advice.append(health_advice(*needy[0]))
+        return needy[0][0].trouble != Trouble.STALLED
+    if any(rewind is not None for _, rewind in judges):
+        return False
+    if timeline is not None and onset is not None and (suspicious or out.verdict.in_trouble):
+        steps, norms = finite_norms(timeline)
+        before = norms[steps < onset]
+        if len(before) >= 4 and before[-1] > _PEAK * np.median(before):
+            clips = any(found.has(Fields.clipped) for found, _ in timeline.records())
+            clip = f" Also clip at about {np.percentile(before, 90):.3g} (the 90th percentile)."
+            out.advice.append(
+                f"The norm was {before[-1] / np.median(before):.3g} times its median just before "
+                f"step {onset}, so the weights may have blown up first. {going_back(run.roots)}"
+                + clip * (not clips)
+                + f" {how_to_explain(run.roots, lasting=True)}"
+            )
+            return True
+    if out.verdict.word == "diverged":
+        out.advice.append(f"The run has climbed far above its best. {going_back(run.roots)}")
+    elif out.verdict.word == "collapsed":
+        out.advice.append(
+            f"Unless those leaves are meant to rest, their units have died. {going_back(run.roots)}"
+        )
+    return out.verdict.word == "diverged"
 
 
 def _nonfinite(
-    out: Findings,
-    found: RecordView,
-    names: list[str],
-    dead: list[str],
-    *,
-    protected: bool,
-    damaged: bool,
+    out: Findings, focus: Incident, names: list[str], dead: list[str], checks: list[RecordView]
 ) -> None:
-    start, length = int(found.longest_start), int(found.longest_streak)
-    text = f"{length:,} from step {start}" + ", still going" * bool(still_going(found))
+    going = any(found.streak and found.streak_start == focus.step for found in checks)
+    text = f"{focus.length:,} from step {focus.step}" + ", still going" * going
     out.facts.append(("Longest non-finite run", text))
-    first = nonfinite_rows(found, names)
-    if not names:
-        leaves = "not recorded"
-    elif not first:
-        leaves = f"none: only the {found.meaning.unmarked}"
-    elif marks_every_leaf(first, names, dead):
-        leaves = "every leaf" + " that has a gradient" * (len(first) < len(names))
-    else:
-        leaves = f"{len(first):,} of {len(names):,}: {listing(first, _LEAVES_SHOWN)}"
-    out.facts.append((f"Non-finite at step {start}", leaves))
-    if not damaged:
-        out.advice.append(nonfinite_advice(found, first, names, dead))
-    if not protected:
-        out.advice.append("No clipx wrapper skipped those steps. Use `clipx.guard`.")
+    leaves = _leaves_text(focus.leaves, names, dead)
+    if not focus.leaves:
+        leaves = f"none: {focus.detail}" if focus.detail else "not recorded"
+    elif not marks_every_leaf(focus.leaves, names, dead):
+        leaves = f"{len(focus.leaves):,} of {len(names):,}: {leaves}"
+    out.facts.append((f"Non-finite at step {focus.step}", leaves))
+
+
+def _rewinds(out: Findings, records: list[RecordView]) -> None:
+    for found in records:
+        if found.has(Fields.phase) and found.rate_scale < 1 and not out.verdict.in_trouble:
+            out.advice.append(
+                f"The run goes on at {found.rate_scale:.2g} times its step size. If it stays "
+                "there, start the next run with a learning rate that much lower."
+            )
+
+
+def _climbs(timeline: Timeline | None) -> bool:
+    """Whether the norm or the loss is on its way up, so that a looser clip would be dangerous."""
+    if timeline is None:
+        return False
+    norms = finite_norms(timeline)[1]
+    part = len(norms) // 4
+    if part and np.median(norms[-part:]) > 2 * np.median(norms[:part]):
+        return True
+    losses = [x.loss[reached] for x, reached in timeline.records() if x.has(Fields.fit)]
+    return any(
+        (n := len(x) // 4) and np.median(x[-n:]) > np.median(x[-2 * n : -n]) + np.std(x[-n:])
+        for x in losses
+    )
 
 
 def _tight_limit(out: Findings, found: RecordView, timeline: Timeline | None) -> None:
-    rate, steps, better = found.clip_rate, found.finite_steps, ""
+    rate, steps, cure = found.clip_rate, found.finite_steps, "keep a history to see its trend first"
     for series, reached in timeline.records() if timeline else ():
         if series.name == found.name:
             usable = reached & np.isfinite(series.norm)
             if steps := int(usable.sum()):
                 rate = series.clipped[usable].mean()
-                better = _better_limit(series, usable)
+                cure = f"raise the limit{_better_limit(series, usable)}"
+    # A norm this far over the limit may have climbed before the history begins.
+    if found.has(Fields.threshold) and found.norm / 1e3 > found.threshold:
+        cure = "look at the scale of the loss and of the weights"
     if steps >= _ENOUGH_STEPS and rate >= _NEARLY_ALWAYS:
         out.advice.append(
             f"{quoted(found.name)} clipped {rate:.0%} of the last {steps:,} finite steps, so it "
-            f"normalizes the gradient instead of catching outliers. If that is not meant, raise "
-            f"the limit{better}."
+            f"normalizes the gradient instead of catching outliers. If that is not meant, {cure}."
         )
 
 

@@ -5,10 +5,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from clipx._base import validate
+from clipx._base.display import listing
 from clipx._base.types import PyTree
-from clipx._readers.advice import at_floor, damage_advice, floor_advice, nonfinite_advice
+from clipx._readers.advice import (
+    at_floor,
+    blown_up_advice,
+    damage_advice,
+    floor_advice,
+    how_to_explain,
+    nonfinite_advice,
+)
 from clipx._readers.fetch import Run, fetch
-from clipx._readers.rows import Namer, listing, nonfinite_rows, row_ids
+from clipx._readers.layers import bad_layers
+from clipx._readers.rows import Namer, nonfinite_rows, row_ids
 from clipx._record.find import RecordView, walk
 from clipx._record.streaks import LATER, still_going
 
@@ -93,7 +102,7 @@ def _error(run: Run, namer: Namer, tolerate: int) -> NonFiniteGradientError | No
     failed = [pair for pair in named if pair[0].longest_streak > tolerate]
     suspicious = any(found.streak for found in checks)
     damage = run.damage.describe(suspicious=suspicious)
-    cure = damage_advice(protected=any(found.skips for found in checks))
+    cure = damage_advice(run.roots)
     if not failed:
         if not damage:
             return None
@@ -112,15 +121,23 @@ def _error(run: Run, namer: Namer, tolerate: int) -> NonFiniteGradientError | No
         f"recorded by {found.name!r})."
     ]
     if first:
+        shown = bad_layers(first, names) or listing(first)
         hint = "" if namer.has_names else " (pass `params` for their names)"
-        lines.append(
-            f"At step {step}, {len(first)} of {len(names)} leaves{hint}: {listing(first)}."
-        )
+        lines.append(f"At step {step}, {len(first)} of {len(names)} leaves{hint}: {shown}.")
     if later:
         lines.append(f"Later also: {listing(later)}.")
 
     skipped = _protected(found, checks)
-    advice = floor_advice(found) if at_floor(found) else nonfinite_advice(found, first, names)
+    if blown := run.damage.blown_up(suspicious=suspicious):
+        advice = blown_up_advice(run.roots, *blown)
+    elif at_floor(found):
+        advice = f"{floor_advice(found)} {how_to_explain(run.roots)}"
+    else:
+        by_optimizer = not first and found.meaning.unmarked == "updates"
+        lasting = still_going(found) and length > 1
+        advice = nonfinite_advice(
+            run.roots, step, first, names, by_optimizer=by_optimizer, lasting=lasting
+        )
     if not skipped:
         lines.append(
             "The weights were not protected: check_finite only observes. Unless something else "
@@ -129,6 +146,8 @@ def _error(run: Run, namer: Namer, tolerate: int) -> NonFiniteGradientError | No
     elif damage:
         lines.append(f"Those steps were skipped, but the run was not protected. {' '.join(damage)}")
         advice = cure
+    elif blown:
+        lines.append("Those steps were skipped, but the weights were ruined before them.")
     elif run.damage.weights:
         lines.append(
             "The weights were protected: those steps were skipped, and the weights and the "

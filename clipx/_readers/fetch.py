@@ -66,16 +66,6 @@ def fetch(
     ]
 
 
-def fetch_one(state: PyTree, caller: str, **options: Any) -> Run:
-    first, *others = fetch(state, caller, **options)
-    if others:
-        raise ValueError(
-            f"`state` holds {len(others) + 1} different runs, and `{caller}` reads one. "
-            "Pick it with `jax.tree.map(lambda x: x[i], state)`."
-        )
-    return first
-
-
 def _addressable(x: Any) -> Any:
     x = mesh.local_copy(x)
     if isinstance(x, jax.Array) and not x.is_fully_addressable:

@@ -6,11 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from clipx._base.display import listing
 from clipx._base.types import Array, PyTree
 from clipx._readers.damage import protected_arrays
 from clipx._readers.errors import raise_first
 from clipx._readers.fetch import Run, fetch
-from clipx._readers.rows import Namer, listing
+from clipx._readers.rows import Namer
 from clipx._record.codes import Phase, Trouble
 from clipx._record.fields import Fields
 from clipx._record.find import RecordView, find_records, walk
@@ -152,7 +153,7 @@ def health_advice(judge: RecordView, rewind: RecordView | None) -> str:
     if rewind is not None:
         return (
             f"The weights of step {rewind.saved_at} fail on these batches too, so look at the "
-            "data. Training goes on by itself once a step is finite."
+            "data, with `clipx.explain`. Training goes on by itself once a step is finite."
         )
     cure = "and pass over the bad data or lower the learning rate."
     if judge.trouble == Trouble.DIVERGED:

@@ -3,19 +3,26 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from clipx._base.types import PyTree
-from clipx._readers.fetch import fetch_one
+from clipx._readers.fetch import Run, fetch
 from clipx._readers.rows import Namer, row_ids
 from clipx._record.fields import Fields
 from clipx._record.find import RecordView, find_records, refused, walk, with_reached
 from clipx._record.ring import read_rows
 
-ADD_HISTORY = (
-    "Pass `history=1000` to `clipx.guard`, or wrap the optimizer in `clipx.record_history`."
-)
+ADD_HISTORY = "Pass `history=1000` to `guard` or `autopilot`, or use `clipx.record_history`."
+
+
+class Rows(NamedTuple):
+    names: list[str]
+    layers: list[int]  # The layer of each row within its stacked leaf, or -1.
+    norms: np.ndarray  # By step and row.
+    measured: np.ndarray  # The steps on which `norms` is current.
+    nonfinite: np.ndarray  # By step and row, also where a skip further out saw it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +43,8 @@ class Timeline:
                 return found, reached
         return None
 
-    def rows(self, namer: Namer) -> tuple[list[str], np.ndarray, np.ndarray] | None:
-        """The names of all rows, their norms by step, and the steps on which all were measured.
+    def rows(self, namer: Namer) -> Rows | None:
+        """The norm of each row by step.
 
         Guards side by side, as in `optax.partition`, each see some of the rows. A row's norms come
         from the outermost record that has them.
@@ -54,7 +61,15 @@ class Timeline:
         if not columns:
             return None
         names, norms = zip(*columns.values(), strict=True)
-        return namer.unique(list(names)), np.stack(norms, 1).astype(np.float64), measured
+        grid = np.stack(norms, 1).astype(np.float64)
+
+        bad = measured[:, None] & ~np.isfinite(grid)
+        for found, reached in self.records():
+            if found.has(Fields.bad_rows):
+                flags = dict(zip(row_ids(found), found.bad_rows.T, strict=True))
+                for i, key in enumerate(columns):
+                    bad[:, i] |= reached & flags.get(key, flags.get((*key[:2], -1), False))
+        return Rows(namer.unique(list(names)), [key[2] for key in columns], grid, measured, bad)
 
     @property
     def skipped(self) -> np.ndarray:
@@ -64,18 +79,42 @@ class Timeline:
 def history(state: PyTree, params: PyTree = None) -> dict[str, np.ndarray]:
     """The recorded steps of every metric as NumPy arrays, oldest first, in one transfer.
 
-    The keys are those of `metrics`, and `"step"`, which counts from 0. `pandas.DataFrame` takes
-    the result as it is. On a skipped step, records inside the skip repeat their last values.
+    On a skipped step, records inside the skip repeat their last values.
+
+    Args:
+      state: An optimizer state with a history, or anything that holds one.
+      params: The tree given to `init`, to add a key for each leaf.
+
+    Returns:
+      The keys of `metrics`, and `"step"`, which counts from 0. `pandas.DataFrame` takes the result
+      as it is. For different runs under `vmap`, each metric has the shape `(runs, steps)`.
+
+    Raises:
+      ValueError: If `state` keeps no history, or `params` is another tree.
+
+    >>> tx = clipx.guard(optax.sgd(0.1), history=10)
+    >>> _, state = tx.update(jnp.array([3.0, 4.0]), tx.init(jnp.zeros(2)))
+    >>> print(clipx.history(state)["grad/norm"])
+    [5.]
     """
-    timeline = fetch_timeline(state, "history")
-    result, namer = {"step": timeline.steps}, Namer(params)
+    timelines = [timeline for _, timeline in fetch_timelines(state, "history")]
+    steps = functools.reduce(np.intersect1d, [timeline.steps for timeline in timelines])
+    tables = [_columns(timeline, params, np.isin(timeline.steps, steps)) for timeline in timelines]
+    if len(tables) > 1:
+        return {"step": steps} | {key: np.stack([x[key] for x in tables]) for key in tables[0]}
+    return {"step": steps} | tables[0]
+
+
+def _columns(timeline: Timeline, params: PyTree, kept: np.ndarray) -> dict[str, np.ndarray]:
+    result: dict[str, np.ndarray] = {}
+    namer = Namer(params)
     for found in walk(timeline.roots):
         if found.name:
-            result |= {found.key(field): x for field, x in found.scalars.items()}
+            result |= {found.key(field): x[kept] for field, x in found.scalars.items()}
         if params is not None and found.per_leaf:
             names = namer(found)
             for field, x in found.per_leaf.items():
-                result |= {f"{found.key(field)}/{name}": x[:, i] for i, name in enumerate(names)}
+                result |= {f"{found.key(field)}/{name}": x[kept, i] for i, name in enumerate(names)}
     return result
 
 
@@ -87,12 +126,15 @@ def require_records(state: PyTree) -> None:
         )
 
 
-def fetch_timeline(state: PyTree, caller: str) -> Timeline:
+def fetch_timelines(state: PyTree, caller: str) -> list[tuple[Run, Timeline]]:
+    """Each run in `state`, with its history."""
     require_records(state)
-    timeline = timeline_of(fetch_one(state, caller, history=True).roots)
-    if timeline is None:
-        raise ValueError(f"`state` keeps no history. {ADD_HISTORY}")
-    return timeline
+    pairs = []
+    for run in fetch(state, caller, history=True):
+        if (timeline := timeline_of(run.roots)) is None:
+            raise ValueError(f"`state` keeps no history. {ADD_HISTORY}")
+        pairs.append((run, timeline))
+    return pairs
 
 
 def timeline_of(roots: list[RecordView]) -> Timeline | None:

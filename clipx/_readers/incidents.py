@@ -16,6 +16,8 @@ from clipx._record.fields import Fields
 from clipx._record.find import RecordView, walk
 from clipx._record.streaks import FIRST
 
+BY_OPTIMIZER = "made by the optimizer, and kept from the weights"
+
 
 class Incident(NamedTuple):
     """One thing that went wrong, or that was done about it.
@@ -99,7 +101,7 @@ def _detail(
     kind: Happening, trouble: int, target: int, rate: float, leaves: tuple[str, ...]
 ) -> str:
     if trouble == log.BY_OPTIMIZER:
-        return "made by the optimizer, and kept from the weights"
+        return BY_OPTIMIZER
     if kind == Happening.NONFINITE and not leaves:
         return "only the loss"
     cause = Trouble(trouble).name.lower()
@@ -154,4 +156,6 @@ def _with_longest_streak(found: list[Incident], record: RecordView, namer: Namer
 
 def _unmarked(record: RecordView, kind: str, leaves: tuple[str, ...]) -> str:
     unmarked = kind == "nonfinite" and not leaves and record.has(Fields.id_high)
+    if unmarked and record.meaning.unmarked == "updates":
+        return BY_OPTIMIZER
     return f"only the {record.meaning.unmarked}" if unmarked else ""

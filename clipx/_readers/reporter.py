@@ -5,14 +5,15 @@ import dataclasses
 import logging
 
 from clipx._base import validate
+from clipx._base.display import listing, quoted
 from clipx._base.types import PyTree
 from clipx._readers.errors import raise_for
 from clipx._readers.fetch import fetch
 from clipx._readers.health import raise_for_trouble
 from clipx._readers.history import require_records
-from clipx._readers.rows import Namer, listing, nonfinite_rows, quoted
+from clipx._readers.rows import Namer, nonfinite_rows
 from clipx._record.fields import Fields
-from clipx._record.find import RecordView, walk
+from clipx._record.find import RecordView, clock_of, walk
 from clipx._record.kinds import NONFINITE, Event
 from clipx._record.streaks import was_cut
 
@@ -85,7 +86,9 @@ class Reporter:
     def _report(self, state: PyTree, params: PyTree, growth: int) -> None:
         runs = fetch(state, "Reporter", inspect=True, params=params)
         for index, run in enumerate(runs):
-            for found in walk(run.roots):
+            records = list(walk(run.roots))
+            clock = clock_of(records) or 0
+            for found in records:
                 if found.checks and found.meaning.counters and was_cut(found):
                     _restore_streak(found)
                 for event in found.meaning.events:
@@ -98,8 +101,8 @@ class Reporter:
                             run.where,
                             event.label,
                             tally.total,
-                            found.step - 1,
-                            _details(found, event, params),
+                            clock - 1,
+                            _details(found, event, params, clock),
                         )
             # Bad weights make bad gradients, which are warned of. Bad moments can stay silent.
             damaged = self._tallies[index, "", "damage"]
@@ -108,7 +111,6 @@ class Reporter:
                 self._logger.warning("%s%s", run.damage.describe(suspicious=False)[-1], run.where)
         if self._tolerate is not None:
             raise_for_trouble(runs, params)
-            records = list(walk(runs[0].roots))
             if any(x.checks for x in records) or not any(x.has(Fields.fit) for x in records):
                 raise_for(runs, params, self._tolerate)
 
@@ -124,13 +126,15 @@ def _restore_streak(found: RecordView) -> None:
     found.notes["longest_rows"] = found.streak_rows
 
 
-def _details(found: RecordView, event: Event, params: PyTree) -> str:
+def _details(found: RecordView, event: Event, params: PyTree, clock: int) -> str:
     if remark := event.remark(found):
         return f" ({remark})"
     if event is not NONFINITE or not found.longest_streak:
         return ""
+    # A record inside a skip counts only the steps that reached it.
+    start = f"from step {found.longest_start}, " if found.step == clock else "steps, "
     leaves = listing(nonfinite_rows(found, Namer(params)(found)), 3)
     return (
         f" ({'skipped' if found.skips else 'only observed'}; longest run {found.longest_streak} "
-        f"from step {found.longest_start}, in {leaves or 'the ' + found.meaning.unmarked})"
+        f"{start}in {leaves or 'the ' + found.meaning.unmarked})"
     )

@@ -126,14 +126,3 @@ def row_ids(found: RecordView) -> list[tuple[int, int, int]]:
 def nonfinite_rows(found: RecordView, names: list[str], when: int = FIRST) -> list[str]:
     """The rows that went non-finite on the first step of the longest run, or `LATER` in it."""
     return list(itertools.compress(names, found.longest_rows == when)) if names else []
-
-
-def quoted(name: str, width: int = 120) -> str:
-    """A name of readable length. Quoting keeps a newline in it from starting a line."""
-    return repr(name if len(name) <= width else f"{name[: width // 3]}...{name[-width // 2 :]}")
-
-
-def listing(names: list[str], most: int = 5) -> str:
-    """A readable number of names."""
-    shown = ", ".join(map(quoted, names[:most]))
-    return f"{shown} and {len(names) - most} more" if len(names) > most else shown

@@ -1,12 +1,13 @@
 """The one-screen report, as text and as HTML."""
 
+import collections
 import dataclasses
-import html
 import textwrap
 
+from clipx._base.display import as_lines, as_table
 from clipx._base.types import PyTree
-from clipx._readers.diagnosis import examine
-from clipx._readers.fetch import fetch_one
+from clipx._readers.diagnosis import Findings, examine
+from clipx._readers.fetch import fetch
 from clipx._readers.history import require_records
 from clipx._readers.rows import Namer
 
@@ -24,11 +25,7 @@ class Summary:
     advice: tuple[str, ...]
 
     def __repr__(self) -> str:
-        width = max((len(label) for label, _ in self.facts), default=0) + 2
-        lines = [
-            label.ljust(width) + text.replace("\n", "\n" + " " * width)
-            for label, text in self.facts
-        ]
+        lines = as_lines(self.facts)
         wrapper = textwrap.TextWrapper(
             96, "- ", "  ", break_long_words=False, break_on_hyphens=False
         )
@@ -36,23 +33,31 @@ class Summary:
         return "\n".join(lines + advice)
 
     def _repr_html_(self) -> str:
-        style = 'style="text-align:left;vertical-align:top"'
-        rows = [
-            f"<tr><th {style}>{_plain(label)}</th><td {style}>{_plain(text)}</td></tr>"
-            for label, text in (*self.facts, *(("Advice", text) for text in self.advice))
-        ]
-        return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(rows)}</table>'
+        return as_table([*self.facts, *(("Advice", text) for text in self.advice)])
 
 
 def summary(state: PyTree, params: PyTree = None) -> Summary:
-    """What the gradients did, and what to change. One transfer.
+    """How the run is, what happened to it, and what to do. One transfer.
 
-    With `params`, leaves have their names. Percentiles, growth and a better limit need a history.
+    It opens with a verdict: healthy, recovered, diverged, stalled or collapsed. The incidents
+    follow in order. Percentiles, growth and a better limit need a history. For different runs under
+    `vmap`, it gives each one's verdict and the details of the worst.
+
+    Args:
+      state: An optimizer state, or anything that holds one.
+      params: The current parameters, to have them checked and the leaves named.
+
+    Returns:
+      A `Summary`, which prints as text and shows as a table in a notebook.
+
+    Raises:
+      ValueError: If `state` holds no clipx records, or `params` is another tree.
 
     >>> tx = clipx.guard(optax.sgd(0.1), history=100)
     >>> params = {"w": jnp.zeros(2)}
     >>> _, state = tx.update({"w": jnp.array([3.0, 4.0])}, tx.init(params))
     >>> print(clipx.summary(state, params))
+    Verdict                healthy: as far as the gradient shows; the loss is not recorded
     Steps                  1 (history: 0 to 0)
     Skipped [finite]       0 of 1 steps (0.0%)
     Clipped [clip]         1 of 1 steps (100.0%)
@@ -60,11 +65,22 @@ def summary(state: PyTree, params: PyTree = None) -> Summary:
     Share of squared norm  100.0% 'w'
     """
     require_records(state)
-    run = fetch_one(state, "summary", history=True, inspect=True, params=params)
-    findings = examine(run, Namer(params))
-    return Summary(tuple(findings.facts), tuple(findings.advice))
+    namer, runs = Namer(params), fetch(state, "summary", history=True, inspect=True, params=params)
+    found = [examine(run, namer) for run in runs]
+    worst = max(range(len(found)), key=lambda i: found[i].verdict.severity)
+    opening = [("Verdict", str(found[0].verdict))]
+    if len(found) > 1:
+        opening = [("Verdict", _verdicts(found)), ("Details of", f"run {worst} of {len(found)}")]
+    return Summary((*opening, *found[worst].facts), tuple(found[worst].advice))
 
 
-def _plain(text: str) -> str:
-    # MathJax pairs dollar signs only within one element.
-    return html.escape(text).replace("$", "<span>&#36;</span>").replace("\n", "<br>")
+def _verdicts(found: list[Findings]) -> str:
+    """A line for each run in trouble, as far as a screen allows, and one for each other verdict."""
+    troubled = [i for i, x in enumerate(found) if x.verdict.in_trouble][:8]
+    lines = [f"run {i}: {found[i].verdict}" for i in troubled]
+    others = collections.defaultdict(list)
+    for i, x in enumerate(found):
+        if i not in troubled:
+            others[x.verdict.word].append(str(i))
+    lines += [f"run{'s' * (len(x) > 1)} {', '.join(x)}: {word}" for word, x in others.items()]
+    return "\n".join(lines)

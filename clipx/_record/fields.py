@@ -108,3 +108,7 @@ class Fields:
     phase = Field()
     saved_at = Field()
     excused = Field()
+
+    # The batch that `keep_batch` holds.
+    kept_at = Field()
+    keeping = Field()

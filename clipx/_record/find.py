@@ -66,6 +66,11 @@ def walk(roots: list[RecordView]) -> Iterator[RecordView]:
         yield from walk(found.inside)
 
 
+def clock_of(records: list[RecordView]) -> int | None:
+    """The number of steps so far, by the outermost of the fetched records that counts them."""
+    return next((int(found.step) for found in records if found.meaning.counts_calls), None)
+
+
 def holds(state: PyTree, field: Field) -> bool:
     """Whether any record in `state` has `field`."""
     return any(found.has(field) for found in walk(find_records(state)))
@@ -207,6 +212,17 @@ def _is_numbered(node: Any) -> bool:
 
 def unbox(x: Any) -> Any:
     return jax.tree.leaves(x)[0]
+
+
+def without_boxes(tree: PyTree) -> PyTree:
+    """`tree` with arrays in place of the boxes that Flax NNX puts around an optimizer's arrays."""
+
+    def is_box(node: Any) -> bool:
+        if isinstance(node, Mapping | tuple | list) or not jax.tree.leaves(node):
+            return False
+        return flatten_with_paths(node)[0] == [()]
+
+    return jax.tree.map(unbox, tree, is_leaf=is_box)
 
 
 def _unboxed(fields: Any) -> dict[str, Any]:

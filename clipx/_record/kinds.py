@@ -30,6 +30,7 @@ class Kind:
       reached_inner: Whether the latest step reached what the transformation wraps.
       window_open: Whether it holds micro-batches that it has not applied yet.
       skips: Whether a step that did not reach it was refused, as opposed to stored for later.
+      routine: Whether its latest refusal is part of normal running, and no incident.
       checks: Whether the record keeps streaks of non-finite steps.
       counters: The entries that `reset_metrics` clears, each with its new value or a rule for it.
       events: What `Reporter` warns of.
@@ -44,6 +45,7 @@ class Kind:
     reached_inner: Callable[[Fields], Any] = lambda _: True
     window_open: Callable[[Fields], Any] = lambda _: False
     skips: bool = False
+    routine: Callable[[Fields], Any] = lambda _: False
     checks: bool = False
     counters: Mapping[Field, int | Callable[[Fields], Any]] = dataclasses.field(
         default_factory=dict
@@ -90,6 +92,8 @@ _CLIP = Kind(
     ),
     tally=lambda now: ("Clipped", _clipped(now)),
 )
+# Clipping most steps is how these methods work, so it is nothing to warn of.
+_ROUTINE_CLIP = dataclasses.replace(_CLIP, events=())
 _FIXED_CLIP = dataclasses.replace(_CLIP, fixed_limit=True)
 
 NONFINITE = Event(Fields.bad_steps, "non-finite steps")
@@ -127,13 +131,15 @@ KINDS: dict[str, Kind] = {
     "clip_by_block_rms": _FIXED_CLIP,
     "clip_by_value": _CLIP,
     "clamp": _CLIP,
-    "adaptive_grad_clip": _CLIP,
+    "adaptive_grad_clip": _ROUTINE_CLIP,
     "clip_by_threshold": _CLIP,
-    "autoclip": _CLIP,
+    "autoclip": _ROUTINE_CLIP,
     "zclip": _CLIP,
-    "adagc": _CLIP,
+    "adagc": _ROUTINE_CLIP,
     "clip_per_example": _extended(
-        _CLIP, Event(Fields.dropped_examples, "dropped examples"), tally=_clipped_and_dropped
+        _ROUTINE_CLIP,
+        Event(Fields.dropped_examples, "dropped examples"),
+        tally=_clipped_and_dropped,
     ),
     "report_norms": Kind(counts_calls=False),
     "check_finite": _CHECK,
@@ -148,6 +154,7 @@ KINDS: dict[str, Kind] = {
             lambda now: f"routine above the floor; the scale is {now.scale:g}",
         ),
         reached_inner=lambda now: ~now.overflow,
+        routine=lambda now: now.overflow & now.ok,
         tally=lambda now: (
             "Overflowed",
             f"{_share(now.overflow_steps, now.steps_since_reset)}; scale {now.scale:g}",
@@ -182,6 +189,7 @@ KINDS: dict[str, Kind] = {
         Event(Fields.rewinds, "rewinds", lambda now: f"the step size is at {now.rate_scale:.2g}"),
         tally=lambda now: ("Rewinds", f"{now.rewinds:,}; step size times {now.rate_scale:.2g}"),
     ),
+    "keep_batch": _COUNTS_STEPS,
     "record_history": Kind(fetched=("rows",)),
     # optax's wrappers write no record. `find_records` makes one up, since they hold steps back too.
     "optax.apply_if_finite": dataclasses.replace(

@@ -17,7 +17,7 @@ from clipx._core.scope import Leaves, Scope
 from clipx._core.select import zero_unless
 from clipx._record import State
 from clipx._record.fields import Fields
-from clipx._record.find import RecordView, find_records, is_entry, rewrite, walk
+from clipx._record.find import RecordView, find_records, holds, is_entry, rewrite, walk
 from clipx._record.write import Recorder, increment, require_wide, revise
 
 
@@ -69,7 +69,13 @@ def accumulate(
         }
         record = recorder.new(leaves, {"micro_step": 0, "emitted": False}, notes={"step": 0})
         with scope.handed_down(params):
-            return State(record, window, wrapped.init(params))
+            inner_state = wrapped.init(params)
+        if holds(inner_state, Fields.kept_at):
+            raise ValueError(
+                "A batch is kept inside `accumulate`, where only the last micro-batch of a window "
+                "is seen. Drop `keep=`, and put `clipx.keep_batch` outermost instead."
+            )
+        return State(record, window, inner_state)
 
     def update_if(
         ok: Any, updates: PyTree, state: Any, params: PyTree, extra: dict[str, Any]

@@ -82,6 +82,11 @@ def skip_transformation(
                 "hide bad steps from it, so it could not see the run stall. It skips them itself: "
                 "drop the outer skip, or move it inside."
             )
+        if holds(inner_state, Fields.kept_at) and not getattr(wrapped, "screens", False):
+            raise ValueError(
+                f"`keep_batch` is inside `{recorder.kind}` (or a `guard`), which would hide bad "
+                "steps from it. Put `keep_batch` outermost."
+            )
         if check_updates and accumulates(inner_state):
             raise ValueError(
                 "`check_updates=True` is outside an accumulation. It would hold back a window "

@@ -14,6 +14,7 @@ from clipx._core.gate import SelfGating
 from clipx._core.select import select
 from clipx._record.find import RecordView, rewrite
 from clipx._wrappers.guard import checked_scope, clipped, measured_once, name_prefix
+from clipx._wrappers.keep_batch import keep_batch
 from clipx._wrappers.observers import report_norms
 from clipx._wrappers.pilot.step import PRESENT, Pilot
 from clipx._wrappers.record_history import record_history
@@ -25,6 +26,7 @@ def autopilot(
     *,
     history: int = static(1000),
     rewind: bool = True,
+    keep: PyTree = None,
     offload: bool = False,
     name: str | None = None,
     mask: PyTree = None,
@@ -47,6 +49,7 @@ def autopilot(
       history: How many steps of metrics to keep on the device, for `history` and `summary`.
       rewind: Whether to keep a snapshot, which takes one copy of the weights and of `inner`'s
         state. Without it, trouble is only reported, for a run that restores from disk.
+      keep: An example batch. `update` then needs `batch=`, and stores it as `keep_batch` does.
       offload: Whether to keep the snapshot in host memory.
       name: Put before every metric key, as in `<name>/grad/norm`.
       mask: The leaves to report and clip. Every leaf is checked and rewound regardless.
@@ -76,6 +79,8 @@ def autopilot(
     stack = optax.chain(
         report_norms(name=f"{prefix}grad", mask=mask), Transformation(pilot.init, pilot.update)
     )
+    if keep is not None:
+        stack = keep_batch(stack, keep)
     return _self_gating(measured_once(record_history(stack, history) if history else stack, scope))
 
 

@@ -1,0 +1,118 @@
+"""Keeping the batch that began the latest incident."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from clipx._base import dtypes, mesh, validate
+from clipx._base.paths import flatten_with_paths, leaf_names
+from clipx._base.types import Optimizer, PyTree, Transformation
+from clipx._core.measure import measure
+from clipx._core.scope import Scope
+from clipx._core.soundness import any_of
+from clipx._record import State
+from clipx._record.batches import as_stored
+from clipx._record.find import accumulates, find_records, walk, with_reached
+from clipx._record.write import Recorder, increment, revise
+
+_NO_LEAVES = Scope().of_params(())
+
+
+def keep_batch(inner: Optimizer, like: PyTree, *, specs: PyTree = None) -> Transformation:
+    """Stores the `batch=` given to `update` when `inner` refuses that step, for `explain`.
+
+    Of a streak of refused steps, it keeps the first. Put it outermost, outside any `accumulate` or
+    loss scale. Around an accumulation it keeps the first micro-batch whose gradient is not finite.
+
+    Args:
+      inner: An optimizer that can refuse a step, such as `guard` or `autopilot`.
+      like: An example batch, or its `jax.ShapeDtypeStruct`s. It may hold a PRNG key. Stored arrays
+        are split over devices as these are.
+      specs: Around an accumulation inside `shard_map` or `pmap`, the gradient's PartitionSpecs.
+
+    Returns:
+      A transformation whose `update` needs `batch=`. Read it with `kept_batch`.
+
+    Raises:
+      ValueError: From `init`, if `inner` never refuses a step. From `update`, if `batch` is missing
+        or unlike `like`.
+
+    >>> tx = clipx.keep_batch(clipx.guard(optax.sgd(0.1)), like=jnp.zeros(2))
+    >>> batch = jnp.array([7.0, 8.0])
+    >>> _, state = tx.update(jnp.array([jnp.nan]), tx.init(jnp.zeros(1)), batch=batch)
+    >>> print(clipx.kept_batch(state))
+    [7. 8.]
+    """
+    wrapped, recorder = validate.optimizer("inner", inner), Recorder("keep_batch", "kept")
+    paths, flat, _ = flatten_with_paths(like, is_leaf=lambda _: False)
+    if not flat:
+        raise ValueError(f"The example batch must hold at least one array, got {like!r}.")
+    for name, x in zip(leaf_names(paths), flat, strict=True):
+        if not (isinstance(x, int | float) or (hasattr(x, "shape") and x.dtype.name[:3] != "str")):
+            raise TypeError(f"The example batch must hold arrays, but {name!r} is {x!r}.")
+
+    def init(params: PyTree) -> State:
+        inner_state = wrapped.init(params)
+        if not any(found.skips for found in walk(find_records(inner_state))):
+            raise ValueError(
+                "`inner` never refuses a step, so there is no batch to keep. Put `clipx.guard` or "
+                "`clipx.autopilot` inside `keep_batch`."
+            )
+        notes = {"step": 0, "steps": 0, "kept_at": -1, "keeping": False}
+        empty = as_stored(jax.tree.map(_zeros, like))
+        return State(recorder.new(_NO_LEAVES, {}, notes=notes), {"batch": empty}, inner_state)
+
+    def update(
+        updates: PyTree, state: Any, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, State]:
+        record, statistics, inner_state = recorder.open(state, _NO_LEAVES)
+        batch = _checked(extra.get("batch"), statistics["batch"])
+        result, inner_state = wrapped.update(updates, inner_state, params, **extra)
+        records = list(with_reached(find_records(inner_state)))
+        routine = any_of([found.meaning.routine(found) for found, _ in records])
+        bad = any_of(
+            [reached & ~found.reached_inner() for found, reached in records if found.skips]
+        )
+        # A bad micro-batch is refused only when its window closes, so the incident lasts till then.
+        waits = any_of([found.meaning.window_open(found) for found, _ in records])
+        if accumulates(inner_state):
+            norms = measure(
+                Scope(jax.tree.map(dtypes.is_inexact, updates), False, specs).of_updates(updates)
+            )
+            bad |= ~jnp.all(norms.finite)
+        bad &= ~routine
+        begins, old = bad & ~record.now.keeping, record.now
+        kept = jax.tree.map(
+            lambda x, y: jnp.where(begins, mesh.split_like(x, y), y), batch, statistics["batch"]
+        )
+        record = revise(
+            record,
+            step=increment(old.step),
+            steps=increment(old.steps_since_reset),
+            kept_at=jnp.where(begins, old.step, old.kept_at),
+            keeping=bad | (old.keeping & (waits | routine)),
+        )
+        return result, State(record, {"batch": kept}, inner_state)
+
+    return Transformation(init, update)
+
+
+def _zeros(x: Any) -> Any:
+    if isinstance(x, jax.Array):
+        return jnp.zeros_like(x)
+    return jnp.zeros(jnp.shape(x), dtypes.dtype_of(x), device=getattr(x, "sharding", None))
+
+
+def _checked(batch: PyTree, stored: PyTree) -> PyTree:
+    if batch is None:
+        raise ValueError("A batch is to be kept, but `update` was given no `batch=`.")
+    batch = jax.lax.stop_gradient(as_stored(batch))
+    found, wanted = (
+        jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", t) for t in (batch, stored)
+    )
+    if found != wanted:
+        raise ValueError(
+            f"`batch` must be like the example, {wanted}, got {found}. Pad or drop a short batch."
+        )
+    return batch
