@@ -16,10 +16,12 @@ from clipx._clips.by_value import clamp, clip_by_value
 from clipx._clips.functions import all_finite, clip_grad_norm, global_norm, leaf_norms
 from clipx._clips.per_example import clip_per_example
 from clipx._clips.zclip import zclip
+from clipx._explain.explanation import Explanation, explain
 from clipx._readers.errors import NonFiniteGradientError, raise_if_nonfinite
 from clipx._readers.health import UnhealthyRunError, is_healthy, raise_if_unhealthy
 from clipx._readers.history import history
 from clipx._readers.incidents import Incident, incidents
+from clipx._readers.kept import kept_batch
 from clipx._readers.metrics import metrics, reset_metrics, was_skipped
 from clipx._readers.migrate import unwrap_state, wrap_state
 from clipx._readers.reporter import Reporter
@@ -28,6 +30,7 @@ from clipx._readers.train_state import apply_gradients
 from clipx._wrappers.accumulate import accumulate, reset_accumulation
 from clipx._wrappers.by_rule import SkipRule, skip_if
 from clipx._wrappers.guard import guard
+from clipx._wrappers.keep_batch import keep_batch
 from clipx._wrappers.loss_scale import dynamic_loss_scale, scale_loss
 from clipx._wrappers.nonfinite import skip_nonfinite
 from clipx._wrappers.observers import check_finite, report_norms
@@ -40,6 +43,7 @@ from clipx._wrappers.spikes import skip_spikes
 __version__ = "0.1.0"
 
 __all__ = [
+    "Explanation",
     "Incident",
     "NonFiniteGradientError",
     "Reporter",
@@ -66,11 +70,14 @@ __all__ = [
     "clip_grad_norm",
     "clip_per_example",
     "dynamic_loss_scale",
+    "explain",
     "global_norm",
     "guard",
     "history",
     "incidents",
     "is_healthy",
+    "keep_batch",
+    "kept_batch",
     "leaf_norms",
     "metrics",
     "plot",

@@ -14,6 +14,7 @@ MAY_IMPORT = {
     "_clips": BELOW_RECORD | {"_clips"},
     "_wrappers": BELOW_RECORD | {"_clips", "_wrappers"},
     "_readers": BELOW_RECORD | {"_readers"},
+    "_explain": {"_base", "_core", "_explain"},
     "plot.py": BELOW_RECORD | {"_readers"},
 }
 FILES = [file.relative_to(PACKAGE) for file in sorted(PACKAGE.rglob("*.py"))]
@@ -35,7 +36,7 @@ def test_imports_go_one_way(file):
     layers = {name.split(".")[1] for name in names if name.startswith("clipx.")}
     assert layers <= MAY_IMPORT[file.parts[0]] and "clipx" not in names
     assert not any(name.startswith("jax._src") for name in names)
-    if file.as_posix() != "_core/replay.py":
+    if file.as_posix() != "_core/replay.py" and file.parts[0] != "_explain":
         assert not any(name.startswith("jax.extend") for name in names)
 
 

@@ -1,0 +1,87 @@
+"""Finding the rows of a batch that cause a failure, or that carry its gradient."""
+
+import heapq
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+# Each trial runs the model once.
+_MOST_TRIALS, _TRIALS_FOR_A_GOOD_PART, _SHOWN = 100, 10, 5
+
+
+class Culprits(NamedTuple):
+    rows: tuple[int, ...]
+    remark: str = ""
+
+
+def failing_rows(size: int, fails: Callable[[np.ndarray], bool]) -> Culprits:
+    """Bisects a batch that fails. `fails(rows)` tries a batch made of those rows."""
+    rows = np.arange(size)
+    if size < 2:
+        return Culprits(tuple(range(size)))
+    good = next((part for part in _parts(rows) if not fails(np.resize(part, size))), None)
+    if good is None:
+        return Culprits(
+            (), "every part of the batch that was tried fails, so no example stands out"
+        )
+
+    trials, found, together = 0, [], False
+
+    def guilty(part: np.ndarray) -> bool:
+        # Suspects keep their places, and with them their dropout masks. Good rows fill the rest.
+        nonlocal trials
+        trials += 1
+        batch = np.resize(good, size)
+        batch[good], batch[part] = good, part
+        return fails(batch)
+
+    pending = [np.setdiff1d(rows, good)]
+    while pending and trials < _MOST_TRIALS:
+        part = pending.pop()
+        halves = [half for half in np.array_split(part, 2) if len(part) > 1 and guilty(half)]
+        if not halves:
+            found += part.tolist()
+            together |= len(part) > 1
+        pending += halves[::-1]
+    remark = "some only together" * together or "and perhaps others" * bool(pending)
+    return Culprits(tuple(sorted(found)), remark)
+
+
+def _parts(rows: np.ndarray) -> Iterator[np.ndarray]:
+    """Halves, then a few smaller parts, then single rows from all over the batch."""
+    parts = [*np.array_split(rows, 2), *np.array_split(rows, min(8, len(rows)))[::4]]
+    singles = np.random.default_rng(0).permutation(rows)[:, None]
+    seen: set[tuple[int, ...]] = set()
+    for part in [*parts, *singles[:_TRIALS_FOR_A_GOOD_PART]]:
+        if tuple(part) not in seen and len(seen) < _TRIALS_FOR_A_GOOD_PART:
+            seen.add(tuple(part))
+            yield part
+
+
+def heaviest_rows(size: int, norm: Callable[[np.ndarray], float]) -> dict[int, float]:
+    """The rows with the largest gradients, largest first, each with its gradient's norm.
+
+    A small batch is tried row by row. A large one is halved, always where the gradient is largest.
+    """
+
+    def entry(part: np.ndarray) -> tuple[float, int, int]:
+        # Unrelated gradients average to 1 / sqrt(n) of one of them.
+        value = np.nan_to_num(norm(np.resize(part, size))) * len(part) ** 0.5
+        return -value, int(part[0]), int(part[-1]) + 1
+
+    if size < 2:
+        return {}
+    heap = [entry(part) for part in np.array_split(np.arange(size), size if size <= 32 else 8)]
+    heapq.heapify(heap)
+    found: dict[int, float] = {}
+    trials = len(heap)
+    while heap and len(found) < _SHOWN:
+        value, start, end = heapq.heappop(heap)
+        if end - start == 1:
+            found[start] = -value
+        elif trials < _MOST_TRIALS:
+            trials += 2
+            for half in np.array_split(np.arange(start, end), 2):
+                heapq.heappush(heap, entry(half))
+    return dict(sorted(found.items(), key=lambda item: -item[1]))

@@ -1,0 +1,90 @@
+"""The line of the user's code, and the module, that an operation came from."""
+
+import itertools
+import linecache
+import pathlib
+import re
+import sysconfig
+from typing import Any, NamedTuple
+
+from clipx._explain.interpreter import all_equations
+from clipx._explain.taint import Site
+
+_LIBRARIES = frozenset(
+    {"jax", "jaxlib", "clipx", "optax", "flax", "equinox", "haiku", "keras", "chex", "jaxtyping"}
+    | {"diffrax", "optimistix", "lineax", "distrax", "numpyro", "blackjax", "rlax", "einops"}
+    | {"beartype", "typeguard", "numpy"}
+)
+_PACKAGE = pathlib.Path(__file__).parents[1]
+_STANDARD = pathlib.Path(sysconfig.get_path("stdlib"))
+
+
+class Line(NamedTuple):
+    filename: str
+    lineno: int
+    called: str  # The library function that the line calls, or "".
+
+    @property
+    def code(self) -> str:
+        return linecache.getline(self.filename, self.lineno).strip()
+
+
+def _frames(eqn: Any) -> list[Any]:
+    """The frames within the traced function that holds `eqn`, innermost first.
+
+    Older releases go on to its caller, which for a cached trace is whoever called it first.
+    """
+    frames = getattr(eqn.source_info.traceback, "frames", ())
+    return list(itertools.takewhile(lambda x: "trace_to_jaxpr" not in x.function_name, frames))
+
+
+def _is_users(filename: str) -> bool:
+    path = pathlib.Path(filename)
+    for installed in ("site-packages", "dist-packages"):
+        if installed in path.parts[:-1]:
+            return path.parts[path.parts.index(installed) + 1] not in _LIBRARIES
+    if filename.startswith("<frozen") or "/jax/_src/" in path.as_posix():
+        return False
+    return not (path.is_relative_to(_PACKAGE) or path.is_relative_to(_STANDARD))
+
+
+def line_of(site: Site) -> Line | None:
+    """The innermost line outside JAX and its libraries."""
+    called = ""
+    for frame in (frame for eqn in reversed(site.equations) for frame in _frames(eqn)):
+        if _is_users(frame.file_name):
+            return Line(frame.file_name, frame.line_num, called)
+        name = frame.function_name
+        plumbing = re.search(
+            r"core|pjit|traceback|partial_eval|source_info|custom_der|contextlib|array_methods|ufunc",
+            pathlib.Path(frame.file_name).name,
+        )
+        if re.fullmatch(r"[a-z]\w*", name) and not plumbing and "wrap" not in name:
+            called = name
+    return None
+
+
+def scope_of(site: Site) -> str | None:
+    """The named scopes around a site, such as the path of a linen module."""
+    stack = "/".join(str(eqn.source_info.name_stack) for eqn in site.equations)
+    parts = re.sub(r"\w+\(|\)", "", stack).split("/")
+    # Equinox names its scopes after classes, and einsum after its formula.
+    noise = (
+        r"|checkpoint|rematted_computation|eqx\..*|.*->.*|jax\..*|while|body|cond|branch_\d+_fun"
+    )
+    kept = [part for part in parts if not re.fullmatch(noise, part)]
+    return "/".join(part for part, _ in itertools.groupby(kept)) or None
+
+
+def forward_operation(site: Site, forward: Any) -> str | None:
+    """The forward operation that a site of the gradient belongs to, if just one fits."""
+
+    def key(eqn: Any) -> list[tuple[str, int, int]]:
+        traceback = eqn.source_info.traceback
+        codes, offsets = traceback.raw_frames() if traceback else ((), ())
+        return [(x.co_filename, x.co_firstlineno, i) for x, i in zip(codes, offsets, strict=True)]
+
+    wanted = key(site.equations[-1])
+    names = {eqn.primitive.name for eqn in all_equations(forward) if key(eqn) == wanted}
+    names = names - {"convert_element_type", "broadcast_in_dim", "jit"} or names
+    return names.pop() if len(names) == 1 else None
