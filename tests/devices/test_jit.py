@@ -10,6 +10,7 @@ from catalog import NAMES, make
 from flax import nnx
 from jax.sharding import AxisType
 from layouts import PARAMS, SPECS, gradient_specs, mesh_of, on_one_device, place, steps_of
+from planted_faults import CASES
 from support import assert_close
 
 import clipx
@@ -116,3 +117,18 @@ def test_a_sharded_run_rewinds_with_a_sharded_snapshot(kind):
     ]
     assert len(copies) == 2 * len(PARAMS)
     assert all(x.sharding.is_equivalent_to(params[key].sharding, x.ndim) for key, x in copies)
+
+
+@meshes
+@pytest.mark.parametrize(
+    "name",
+    ["all_padding_example", "norm_at_zero_under_remat_in_a_scan", "fully_masked_attention_row"],
+)
+def test_explain_takes_sharded_inputs(name, kind):
+    case, mesh = CASES[name], mesh_of(kind)
+    with jax.set_mesh(mesh):
+        batch = jax.device_put(case.batch, jax.NamedSharding(mesh, jax.P(("x", "y"))))
+        found = clipx.explain(
+            case.loss, jax.device_put(case.params, jax.NamedSharding(mesh, jax.P())), batch
+        )
+    assert (found.phase, found.lineno, found.examples) == (case.phase, case.lineno, case.examples)

@@ -1,0 +1,161 @@
+"""How often `explain`, `jax_debug_nans` and `checkify` name the true cause, and at what cost."""
+
+import argparse
+import pathlib
+import re
+import resource
+import subprocess
+import sys
+import time
+import traceback
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import planted_faults
+from failures import row
+from jax.experimental import checkify
+from planted_faults import CASES, Case
+
+import clipx
+
+FILE = planted_faults.__file__
+
+
+def by_explain(case: Case) -> int | None:
+    return clipx.explain(case.loss, case.params, case.batch).lineno
+
+
+def by_debug_nans(case: Case) -> Any:
+    """The case's innermost line in the traceback, or in that of the forward pass."""
+    try:
+        with jax.debug_nans(), jax.debug_infs(case.phase != "input" and _infinite_loss(case)):
+            jax.jit(jax.value_and_grad(case.loss))(case.params, case.batch)
+    except FloatingPointError as error:
+        frames = [
+            x for e in (error, error.__cause__) if e for x in traceback.extract_tb(e.__traceback__)
+        ]
+        return next((x.lineno for x in reversed(frames) if x.filename == FILE), None)
+    return "nothing"
+
+
+def _infinite_loss(case: Case) -> bool:
+    """A user who sees an infinite loss would turn on `jax_debug_infs` as well."""
+    with jax.debug_nans(False):
+        return bool(jnp.isinf(jax.jit(case.loss)(case.params, case.batch)))
+
+
+def by_checkify(case: Case) -> Any:
+    checked = checkify.checkify(
+        jax.value_and_grad(case.loss), checkify.float_checks | checkify.index_checks
+    )
+    try:
+        error = jax.jit(checked)(case.params, case.batch)[0].get_exception()
+    except Exception:  # It cannot transform some programs.
+        return "failed"
+    if error is None:
+        return "nothing"
+    frames = re.findall(rf"{re.escape(FILE)}:(\d+)", str(error.traceback_info))
+    return int(frames[0]) if frames else None
+
+
+def scores() -> None:
+    tools = {"explain": by_explain, "jax_debug_nans": by_debug_nans, "checkify": by_checkify}
+    row("Fault", *tools)
+    row(*["---"] * 4)
+    totals = np.zeros(3, int)
+    for name, case in CASES.items():
+        right = []
+        for tool in tools.values():
+            jax.clear_caches()
+            right.append(tool(case) == case.lineno)
+        totals += right
+        row(name.replace("_", " "), *("right" if x else "wrong" for x in right))
+    row(f"right, of {len(CASES)}", *totals)
+
+
+def growth() -> None:
+    """A recurrent net with one negative input, three quarters of the way through one example."""
+
+    def loss(w: Any, x: Any) -> Any:
+        def cell(h: Any, inputs: Any) -> Any:
+            return jnp.tanh(h @ w + jnp.sqrt(inputs)), None
+
+        return jax.lax.scan(cell, jnp.zeros_like(x[:, 0]), x.swapaxes(0, 1))[0].mean()
+
+    row("Batch", "Loop length", "Seconds")
+    row(*["---"] * 3)
+    for size, length in ((32, 200), (32, 2000), (320, 200)):
+        x = np.ones((size, length, 128), np.float32)
+        x[size // 3, length * 3 // 4] = -1
+        jax.clear_caches()
+        start = time.perf_counter()
+        found = clipx.explain(loss, jnp.eye(128) / 2, x)
+        assert (found.examples, found.iterations) == ((size // 3,), (length * 3 // 4,))
+        row(size, length, f"{time.perf_counter() - start:.1f}")
+
+
+def gpt2_process(mode: str) -> None:
+    """Prints the cost of a train step of distilgpt2, or of `explain` on a fault in it."""
+    sys.path.insert(0, str(pathlib.Path(__file__).parents[1] / "examples"))
+    import gpt2
+    from flax import nnx
+
+    class Faulty(nnx.Module):
+        def __init__(self, block: Any) -> None:
+            self.block = block
+
+        def __call__(self, x: jax.Array) -> jax.Array:
+            x = self.block(x)
+            return x + jnp.sqrt(0 * x[..., :1] - (mode == "forward"))
+
+    model, _ = gpt2.load("distilbert/distilgpt2", jnp.float32)
+    model.h.layers[3] = Faulty(model.h.layers[3])
+    graph, params = nnx.split(model)
+    batch = np.random.default_rng(0).integers(50257, size=(4, 129), dtype=np.int32)
+
+    def loss(params: Any, batch: Any) -> Any:
+        logits = nnx.merge(graph, params)(batch[:, :-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
+
+    start, found = time.perf_counter(), ""
+    if mode == "step":
+        tx = optax.adamw(1e-4)
+
+        def step(params: Any, state: Any) -> Any:
+            updates, state = tx.update(jax.grad(loss)(params, batch), state, params)
+            return optax.apply_updates(params, updates), state
+
+        jax.block_until_ready(jax.jit(step, donate_argnums=(0, 1))(params, tx.init(params)))
+    else:
+        result = clipx.explain(loss, params, batch)
+        found = f"{result.phase}: `{result.operation}` after `{result.layer}`"
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    row(mode, f"{time.perf_counter() - start:.0f}", f"{peak:.2f}", found)
+
+
+def large_model() -> None:
+    row("distilgpt2, 4 by 128 tokens", "Seconds, with compiling", "Peak memory, GiB", "Answer")
+    row(*["---"] * 4)
+    for mode in ("step", "forward", "backward"):
+        subprocess.run([sys.executable, __file__, "--process", mode], check=True)
+
+
+def main() -> None:
+    parts = {"scores": scores, "growth": growth, "gpt2": large_model}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--process", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.process:
+        return gpt2_process(args.process)
+    print(f"jax {jax.__version__}")
+    for name in args.parts:
+        print(flush=True)
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()
