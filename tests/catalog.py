@@ -1,9 +1,11 @@
 """One of every transformation, for the tests that hold for all of them."""
 
+import functools
 import inspect
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from support import array, random_like
 
@@ -42,6 +44,7 @@ CATALOG = {
     "clip_per_example": ((1.0,), {}),
     "dynamic_loss_scale": ((ADAM,), {"initial": 4.0, "interval": 2}),
     "guard": ((ADAM,), {}),
+    "keep_batch": ((np.zeros(2, np.float32),), {}),
     "record_history": ((4,), {}),
     "report_norms": ((), {"relative": True}),
     "rewind": ((ADAM,), {}),
@@ -59,6 +62,9 @@ def make(which, inner=ADAM, **shared):
     args, keywords = CATALOG[which]
     if which == "record_history":
         return clipx.record_history(clipx.guard(inner, **shared), *args)
+    if which == "keep_batch":
+        tx = clipx.keep_batch(clipx.guard(inner, **shared), *args)
+        return tx._replace(update=functools.partial(tx.update, batch=np.ones(2, np.float32)))
     return getattr(clipx, which)(*(inner if x is ADAM else x for x in args), **keywords, **shared)
 
 

@@ -51,7 +51,9 @@ def test_multi_steps(name):
     assert_close(clipx.metrics(state), clipx.metrics(reference(name)[1]))
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "record_history"])
+@pytest.mark.parametrize(
+    "name", [name for name in NAMES if name not in ("record_history", "keep_batch")]
+)
 def test_inject_hyperparams(name):
     args, keywords = CATALOG[name]
     static = {"window", "labels"} & set(inspect.signature(getattr(clipx, name)).parameters)
@@ -86,7 +88,7 @@ def test_injected_size_asks_for_static_args(factory, args, size):
 
 @every
 def test_tree_utilities_see_only_the_optimizer(name):
-    wraps = name == "record_history" or any(arg is ADAM for arg in CATALOG[name][0])
+    wraps = name in ("record_history", "keep_batch") or any(arg is ADAM for arg in CATALOG[name][0])
     tx = make(name) if wraps else optax.chain(make(name), ADAM)
     state = tx.init(parameters())
     assert optax.tree.get(state, "count") == 0

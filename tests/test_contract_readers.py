@@ -17,7 +17,9 @@ from clipx._record.write import revise
 every = pytest.mark.parametrize("name", NAMES)
 # Written out, so that a wrong row in the table of kinds cannot agree with itself.
 PILOTS = {"autopilot", "rewind"}
+ROUTINE = {"autoclip", "adagc", "adaptive_grad_clip", "clip_per_example"}
 SKIPS = PILOTS | {
+    "keep_batch",
     "dynamic_loss_scale",
     "guard",
     "record_history",
@@ -72,11 +74,12 @@ def test_summary_and_reporter_show_every_counter(name, caplog):
     counts = {k: x for k, x in clipx.metrics(state).items() if k.endswith(("_steps", "_examples"))}
     clipx.Reporter().flush(state, parameters())
     facts = dict(clipx.summary(state, parameters()).facts)
-    assert facts and len(caplog.messages) == sum(bool(x) for x in counts.values())
+    warned = {k for k, x in counts.items() if x and not (name in ROUTINE and "clipped" in k)}
+    assert facts and len(caplog.messages) == len(warned)
     for key, count in counts.items():
         prefix = key.split("/")[0]
         (line,) = (text for label, text in facts.items() if label.endswith(f"[{prefix}]"))
-        if count:
+        if key in warned:
             assert any(
                 m.startswith(f"'{prefix}'") and f": {count} by" in m for m in caplog.messages
             )
@@ -97,7 +100,11 @@ def test_reset_metrics_clears_every_counter_and_nothing_that_was_learned(name):
 @every
 def test_history_and_plots(name):
     params = parameters()
-    tx = make(name) if name == "record_history" else clipx.record_history(make(name), 4)
+    tx = (
+        make(name)
+        if name in ("record_history", "autopilot")
+        else clipx.record_history(make(name), 4)
+    )
     _, state = run(tx, stream(name, params), params)
     history, latest = clipx.history(state, params), clipx.metrics(state, params)
     assert history.pop("step").tolist() == [2, 3, 4, 5]

@@ -91,7 +91,7 @@ def test_check_updates_refuses_the_whole_step(wrap, inner, gradient, start, loss
     assert clipx.was_skipped(state) and clipx.metrics(state)["finite/bad_steps"] == 1
     error = error_of(state, params)
     assert error.protected and "Non-finite updates" in str(error)
-    assert "the optimizer made" in " ".join(clipx.summary(state, params).advice)
+    assert "made by the optimizer" in dict(clipx.summary(state, params).facts)["Incidents"]
 
 
 def test_check_updates_changes_nothing_else():

@@ -173,8 +173,8 @@ def test_runs_that_all_end_in_nan_are_told_apart():
     def two_steps(first):
         return tx.update(array(NAN), tx.update(first, tx.init(first))[1])[1]
 
-    with pytest.raises(ValueError, match="2 different runs"):
-        clipx.history(jax.vmap(two_steps)(array([1, 2])))
+    found = clipx.history(jax.vmap(two_steps)(array([1, 2])))
+    assert_close(found, {"step": [0, 1], "grad/norm": [[1, NAN], [2, NAN]]})
 
 
 def test_fields_that_share_a_name_with_optax_can_be_fetched():

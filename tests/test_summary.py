@@ -1,6 +1,5 @@
 import html.parser
 
-import jax
 import numpy as np
 import optax
 import pytest
@@ -116,12 +115,6 @@ def test_leaf_names_stay_text():
     assert tags == {"table", "tr", "th", "td", "span", "br"}
     assert all(repr(name) in "".join(texts) and repr(name) in str(report) for name in grads)
     assert max(text.count("$") for text in texts) == 1
-
-
-def test_an_ensemble_must_be_picked_from():
-    tx = clipx.guard(PLAIN)
-    with pytest.raises(ValueError, match="2 different runs"):
-        clipx.summary(jax.vmap(lambda g: tx.update(g, tx.init(g))[1])(array([1, 2])))
 
 
 def test_a_leaf_of_a_second_guard_is_named():

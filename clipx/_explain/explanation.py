@@ -192,7 +192,7 @@ def _bad_operation(problem: Problem, origin: Origin, phase: str) -> Explanation:
     cause += " The loss itself is finite." * (phase == "backward")
 
     scope = source.scope_of(site)
-    layer = scope or (_module(site.near) if site.near else None)
+    layer = scope or (_module(site.near) if site.near and site.near != "root" else None)
     cure = remedy(origin, operation, str(eqn.outvars[0].aval.dtype), backward=phase == "backward")
     sizes = [_largest(x) for x in problem.arrays[: problem.weights]]
     if max(sizes) >= _BLOWN_UP and not origin.meant:

@@ -86,8 +86,9 @@ def nonfinite_advice(
     by_optimizer: bool,
     lasting: bool,
     dead: Sequence[str] = (),
+    bad_loss: bool | None = None,
 ) -> str:
-    """Where to look, given the leaves that were non-finite at `step`."""
+    """Where to look, given the leaves that were non-finite at `step`, and the loss if known."""
     when = f"at step {step}" if step >= 0 else "where it happened"
     if by_optimizer:
         again = " A refused step does not advance its schedule, so a bad value there is met again."
@@ -95,8 +96,12 @@ def nonfinite_advice(
             f"The gradient was finite {when}, so the optimizer made the NaN or Inf. {_OPTIMIZER}"
             + again * (not _has(roots, Fields.applied))
         )
-    if not bad or len(names) == 1:
+    if bad_loss:
+        where = "The loss was not finite, so it began in the forward pass. Check the batch"
+    elif not bad or len(names) == 1:
         where = "Check the loss and the batch"
+    elif marks_every_leaf(bad, names, dead) and bad_loss is False:
+        where = "The loss was finite, so look for an infinite derivative just before it"
     elif marks_every_leaf(bad, names, dead):
         where = (
             "A NaN in the forward pass marks every leaf, so the records cannot say where it "
@@ -111,4 +116,7 @@ def nonfinite_advice(
             f"Backpropagation carries a NaN to earlier layers, so start with {start}. Look there "
             "and just after it for an infinite derivative or an overflow"
         )
+        if bad_loss is None and layers is None and 2 * len(bad) > len(names):
+            # A ReLU passes no gradient where its input is NaN, so such a NaN may spare some leaves.
+            where += ". With so many leaves marked, check the loss and the batch too"
     return f"{where} {when}. {how_to_explain(roots, lasting=lasting)}"

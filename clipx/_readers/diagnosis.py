@@ -85,6 +85,7 @@ def examine(run: Run, namer: Namer) -> Findings:
                     by_optimizer=by_optimizer,
                     lasting=lasting,
                     dead=dead,
+                    bad_loss=_bad_loss(timeline, focus.step),
                 )
             )
         if not any(found.skips for found in records):
@@ -314,6 +315,15 @@ def _nonfinite(
     elif not marks_every_leaf(focus.leaves, names, dead):
         leaves = f"{len(focus.leaves):,} of {len(names):,}: {leaves}"
     out.facts.append((f"Non-finite at step {focus.step}", leaves))
+
+
+def _bad_loss(timeline: Timeline | None, step: int) -> bool | None:
+    """Whether the loss was NaN or Inf at `step`, or None if the history does not say."""
+    for found, reached in timeline.records() if timeline else ():
+        if timeline and found.has(Fields.fit) and found.has_loss:
+            for loss in found.loss[reached & (timeline.steps == step)]:
+                return not np.isfinite(loss)
+    return None
 
 
 def _rewinds(out: Findings, records: list[RecordView]) -> None:

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from clipx._base import validate
 from clipx._base.display import listing
 from clipx._base.types import PyTree
@@ -18,6 +20,7 @@ from clipx._readers.advice import (
 from clipx._readers.fetch import Run, fetch
 from clipx._readers.layers import bad_layers
 from clipx._readers.rows import Namer, nonfinite_rows, row_ids
+from clipx._record.fields import Fields
 from clipx._record.find import RecordView, walk
 from clipx._record.streaks import LATER, still_going
 
@@ -134,9 +137,17 @@ def _error(run: Run, namer: Namer, tolerate: int) -> NonFiniteGradientError | No
         advice = f"{floor_advice(found)} {how_to_explain(run.roots)}"
     else:
         by_optimizer = not first and found.meaning.unmarked == "updates"
+        losses = [x.loss for x in walk(run.roots) if x.has(Fields.fit) and x.has_loss]
+        bad_loss = not np.isfinite(losses[0]) if losses and still_going(found) else None
         lasting = still_going(found) and length > 1
         advice = nonfinite_advice(
-            run.roots, step, first, names, by_optimizer=by_optimizer, lasting=lasting
+            run.roots,
+            step,
+            first,
+            names,
+            by_optimizer=by_optimizer,
+            lasting=lasting,
+            bad_loss=bad_loss,
         )
     if not skipped:
         lines.append(

@@ -113,12 +113,20 @@ def _died(timeline: Timeline, namer: Namer) -> Verdict | None:
     alive, steps = rows.norms[telling] > 0, timeline.steps[telling]
     if len(alive) <= _SILENCE:
         return None
-    ends = len(alive) - alive[::-1].argmax(0)
+    # A row's life ends with its last window that was mostly alive.
+    lively = np.lib.stride_tricks.sliding_window_view(alive, _SILENCE, axis=0).mean(-1) > 0.5
+    ends = np.where(
+        lively.any(0), len(lively) - lively[::-1].argmax(0) + _SILENCE // 2, alive.sum(0)
+    )
     known = alive.any(0)
-    dead = known & (ends <= len(alive) - _SILENCE) & (alive.sum(0) >= 0.95 * ends)
+    # Units flicker as they die, so only the first half of a row's life says how busy it was.
+    busy = alive.cumsum(0)[ends // 2 - 1, np.arange(len(ends))] >= 0.95 * (ends // 2)
+    dead = known & ~alive[-_SILENCE:].any(0) & (ends >= 2) & busy
     if 2 * dead.sum() < known.sum():
         return None
     names = listing(list(itertools.compress(rows.names, dead)), 3)
     return Verdict(
-        "collapsed", int(steps[ends[dead].min()]), f"{names} had a gradient, and now have none"
+        "collapsed",
+        int(steps[min(ends[dead].min(), len(steps) - 1)]),
+        f"{names} had a gradient, and now have none",
     )
