@@ -1,7 +1,9 @@
-"""Trains a small transformer twice on the same faulty batches: plain, and through clipx.guard."""
+"""Trains a small transformer twice at a learning rate that is far too high. Nothing is injected.
+
+One run has optax's clip and finite check, and the other has `clipx.autopilot`.
+"""
 
 import argparse
-import math
 
 import jax
 import numpy as np
@@ -10,62 +12,59 @@ from language_model import Corpus, Trainer, read_text
 
 import clipx
 
-SPIKE = 1000.0
-
-
-def faults(steps: int) -> dict[int, float]:
-    """What the loss is multiplied by, on the steps where it is not 1."""
-    spikes = {int(steps * at): SPIKE for at in (0.12, 0.27, 0.43, 0.55, 0.88)}
-    return spikes | {int(steps * 0.72) + i: math.nan for i in range(3)}
+GOOD_RATE = 0.01
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", metavar="FILE", help="any file (default: Python's manual)")
     parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--plot", metavar="PNG", help="save a figure of the gradient norms")
+    parser.add_argument("--rate", type=float, default=1.0, help=f"{GOOD_RATE} is a good one")
+    parser.add_argument("--plot", metavar="PNG", help="save a figure of the loss and the norms")
     args = parser.parse_args()
     if args.steps < 20:
         parser.error(f"--steps must be at least 20, got {args.steps}")
-    data, injected = Corpus(read_text(args.text)), faults(args.steps)
+    if not 0 < args.rate < np.inf:
+        parser.error(f"--rate must be a positive number, got {args.rate}")
+    data = Corpus(read_text(args.text))
 
-    adamw = optax.adamw(optax.warmup_cosine_decay_schedule(0, 1e-2, args.steps // 20, args.steps))
-    plain, guarded = Trainer(adamw), Trainer(clipx.guard(adamw, clip=1.0, history=args.steps))
-    plain_params, plain_state = plain.init(seed=0)
-    params, state = guarded.init(seed=0)
+    rate = optax.warmup_cosine_decay_schedule(0, args.rate, args.steps // 20, args.steps)
+    clipped = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate))
+    theirs = Trainer(optax.apply_if_finite(clipped, args.steps))
+    ours = Trainer(clipx.autopilot(optax.adamw(rate), history=args.steps))
+    optax_params, optax_state = theirs.init(seed=0)
+    params, state = ours.init(seed=0)
 
-    spikes = [step for step, fault in injected.items() if fault == SPIKE]
-    print(f"Training on {len(data.train):,} bytes. These faults are injected on purpose:")
-    print(f"  garbage batches with {SPIKE:g} times the loss at steps {spikes}")
-    print(f"  NaN batches at steps {sorted(injected.keys() - set(spikes))}\n")
-    print(" step   held-out loss: plain  guarded   norm  clipped  skipped")
+    print(f"Training on {len(data.train):,} bytes at a peak learning rate of {args.rate:g}.")
+    print(
+        f"A good rate is {GOOD_RATE:g}. Both runs get the same batches, and nothing is injected.\n"
+    )
+    print(" step   held-out loss: optax  autopilot   rewinds  step size")
     rng = np.random.default_rng(0)
-    for step in range(args.steps):
-        batch = data.garbage(rng) if step in spikes else data.batch(rng)
-        fault = injected.get(step, 1.0)
-        plain_params, plain_state, _ = plain.step(plain_params, plain_state, batch, fault)
-        params, state, _ = guarded.step(params, state, batch, fault)
-        if (step + 1) % (args.steps // 10) == 0 or step + 1 == args.steps:
-            losses = [float(plain.evaluate(p, data.held_out)) for p in (plain_params, params)]
+    for step in range(1, args.steps + 1):
+        batch = data.batch(rng)
+        optax_params, optax_state, _ = theirs.step(optax_params, optax_state, batch, 1.0)
+        params, state, _ = ours.step(params, state, batch, 1.0)
+        if step % (args.steps // 10) == 0 or step == args.steps:
+            losses = [float(ours.evaluate(p, data.held_out)) for p in (optax_params, params)]
             now = jax.device_get(clipx.metrics(state))
             print(
-                f"{step + 1:5d} {losses[0]:22.3f} {losses[1]:8.3f} {now['grad/norm']:6.2f} "
-                f"{now['clip/clipped_steps']:8d} {now['finite/bad_steps']:8d}",
+                f"{step:5d} {losses[0]:22.3f} {losses[1]:10.3f} {now['rewind/rewinds']:9d} "
+                f"{now['rewind/rate_scale']:10.2g}",
                 flush=True,
             )
-            clipx.raise_if_nonfinite(state, params, tolerate=10)
+            clipx.raise_if_unhealthy(state, params)
 
-    print(f"\nHeld-out loss without clipx: {losses[0]:.3f}")
+    print(f"\nHeld-out loss without clipx: {losses[0]:.3f} (optax's clip and apply_if_finite)")
     print(f"Held-out loss with clipx:    {losses[1]:.3f}")
-    print(f"\nWhat the guard recorded:\n{clipx.summary(state, params)}")
+    print(f"\nWhat autopilot recorded:\n{clipx.summary(state, params)}")
     if args.plot:
         from matplotlib import pyplot
 
-        figure, (top, bottom) = pyplot.subplots(
-            2, sharex=True, figsize=(9, 6), layout="constrained"
-        )
-        clipx.plot.norms(state, ax=top)
-        clipx.plot.heatmap(state, params, ax=bottom)
+        figure, axes = pyplot.subplots(3, sharex=True, figsize=(9, 8), layout="constrained")
+        clipx.plot.loss(state, ax=axes[0])
+        clipx.plot.norms(state, ax=axes[1])
+        clipx.plot.heatmap(state, params, ax=axes[2])
         figure.savefig(args.plot, dpi=100)
 
 

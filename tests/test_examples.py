@@ -1,5 +1,4 @@
 import json
-import math
 import re
 
 import gpt2
@@ -22,11 +21,11 @@ def numbers(pattern, text):
     return [float(x) for x in re.findall(pattern + r" +(\S+)", text)]
 
 
-def test_the_guarded_language_model_survives_and_the_plain_one_does_not(tmp_path):
-    out = example("train_lm", "--steps", 100, "--plot", tmp_path / "norms.png").stdout
-    assert math.isnan(numbers("without clipx:", out)[0])
-    assert numbers("with clipx:", out)[0] < 3.2  # Byte frequencies alone reach about 3.3.
-    assert "3 of 100 steps" in out and "injected" in out
+def test_autopilot_saves_the_language_model_that_optax_loses(tmp_path):
+    out = example("train_lm", "--steps", 300, "--plot", tmp_path / "norms.png").stdout
+    ours, theirs = numbers("with clipx:", out)[0], numbers("without clipx:", out)[0]
+    assert ours < 2.9 and theirs > 3.1  # Byte frequencies alone reach about 3.3.
+    assert "recovered" in out and "rewind; " in out
     assert (tmp_path / "norms.png").read_bytes().startswith(b"\x89PNG")
 
 

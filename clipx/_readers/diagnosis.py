@@ -92,7 +92,7 @@ def examine(run: Run, namer: Namer) -> Findings:
             out.advice.append("No clipx wrapper skipped those steps. Use `clipx.guard`.")
     elif spikes := [x for x in incidents if x.kind == "spike"]:
         explain = how_to_explain(run.roots).replace("names the line", "names the examples")
-        out.advice.append(f"To see what carried the spike at step {spikes[-1].step}: {explain}")
+        out.advice.append(f"A spike was skipped at step {spikes[-1].step}. {explain}")
     _rewinds(out, records)
     if not (ruined or out.verdict.in_trouble or _climbs(timeline)):
         for found in records:

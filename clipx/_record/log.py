@@ -6,7 +6,9 @@ slots. An incident grows for as long as it lasts, so a streak is one entry.
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from clipx._base.types import Array, PyTree
 from clipx._core.packing import computed_once
@@ -41,7 +43,9 @@ def empty_log(rows: int) -> PyTree:
 
 
 def slot_of(entry: Any) -> Any:
-    return entry - (entry >= _SLOTS) * ((entry - FIRST_KEPT) // LATEST_KEPT * LATEST_KEPT)
+    """The slot of an entry, for an int on the host or an int32 on the device."""
+    where: Any = jnp.where if isinstance(entry, jax.Array) else np.where
+    return where(entry < FIRST_KEPT, entry, FIRST_KEPT + (entry - FIRST_KEPT) % LATEST_KEPT)
 
 
 def kept_entries(entries: int) -> list[int]:

@@ -323,7 +323,7 @@ def _follow_rows(
     gradients = increment(old.gradients, telling)
     silence = jnp.where(telling, jnp.where(alive, 0, increment(old.silence)), old.silence)
     # A silence counts against a row's share only when it ends, or is excused.
-    rate = jnp.maximum(1 / jnp.maximum(gradients, 1).astype(jnp.float32), 0.01)
+    rate = jnp.maximum(1 / jnp.maximum(gradients, 1).astype(jnp.float32), 0.003)
     kept = old.alive_share * (1 - rate) ** old.silence.astype(jnp.float32)
     share = jnp.where(telling & alive, kept + rate * (1 - kept), old.alive_share)
 
@@ -334,7 +334,7 @@ def _follow_rows(
         known = jnp.sum(jnp.where(share > 0, weights, 0), dtype=jnp.float32)
         return jnp.sum(jnp.where(rows, weights, 0), dtype=jnp.float32) / jnp.maximum(known, 1)
 
-    silent_share = jnp.maximum(share_of(silent, 1), share_of(silent, sizes) >= _DEAD_WEIGHTS)
+    silent_share = jnp.where(share_of(silent, sizes) >= _DEAD_WEIGHTS, 1, share_of(silent, 1))
     before = jnp.where(silent_share < _DEAD_ROWS, level, old.level_before_silence)
     falling = (loss is not None) & (before - level > jnp.maximum(old.noise, 0))
     many = share_of(dead, 1) >= _DEAD_ROWS
@@ -368,9 +368,10 @@ def quantile(values: Array, valid: Array | bool, share: float) -> Array:
     return jnp.where(jnp.any(valid), jnp.min(jnp.where(enough, values, jnp.inf)), 0)
 
 
-def after_rewind(memory: Memory, step: Array) -> Memory:
-    """What the check knows of a run that is back at its best."""
-    return _fresh_start(memory, step, memory.best)
+def after_rewind(memory: Memory, step: Array, level: Array) -> Memory:
+    """What the check knows of a run that is back at a snapshot, which was taken at `level`."""
+    best = jnp.maximum(memory.best, level)
+    return _fresh_start(memory._replace(best=best), step, best)
 
 
 def after_data_change(memory: Memory, step: Array, level: Array) -> Memory:

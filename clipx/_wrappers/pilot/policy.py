@@ -35,6 +35,8 @@ _CALM_PACE, _SLOW_PACE, _FAST_PACE, _WILD_PACE = 0.06, 0.15, 0.25, 0.8
 # A layer starts with a norm of about 1 for each output. Weights that start far smaller, as a table
 # or a linear model may, move many times their norm in any healthy run, so they have no pace.
 _LEAST_NORM = 1.0
+# A wild run is also rewound if its weights grow this much between two looks, to no avail.
+_DRIFT, _STILL_GROWING = 1.3, 1.05
 # Units are dying if the share of non-zero gradient values is this far down on several steps.
 _SURVIVORS, _CONFIRMATIONS = 0.45, 3
 # Past this many times the snapshot's norm, a swap would lose the snapshot to rounding.
@@ -54,6 +56,9 @@ class Plan(NamedTuple):
     saved_norm: Array
     saved_level: Array
     saved_live: Array
+    latest_norm: Array  # At the last look.
+    latest_level: Array
+    hasty: Array  # It was rewound for its pace, and has not slowed down since.
     most_live: Array
     doubts: Array  # For how many steps in a row units have seemed to be dying.
     pace: Array
@@ -108,6 +113,9 @@ def new_plan() -> Plan:
         saved_norm=of(jnp.float32),
         saved_level=of(jnp.float32),
         saved_live=of(jnp.float32),
+        latest_norm=of(jnp.float32),
+        latest_level=of(jnp.float32),
+        hasty=of(bool),
         most_live=of(jnp.float32),
         doubts=of(jnp.int32),
         pace=of(jnp.float32),
@@ -152,7 +160,13 @@ def decide(
 
     # Rule 1: a run that moves so fast that it does itself harm goes back at once.
     plan, dying = _follow_pace(plan, look, can_act, refused, step)
-    broken = can_act & (look.spoiled | dying | ((plan.pace > _WILD_PACE) & health.overshot))
+    wild_pace = plan.pace > _WILD_PACE
+    reckless = wild_pace & (health.overshot | _adrift(plan, health, look))
+    # A run that was rewound for its pace needs no second proof that a fast one harms it.
+    reckless |= (
+        plan.hasty & (plan.pace > _FAST_PACE) & (look.norm > _STILL_GROWING * plan.latest_norm)
+    )
+    broken = can_act & (look.spoiled | dying | reckless)
     troubled = can_act & _troubled(plan, health)
     floor = jnp.where(plan.starts_small, 10 * _LEAST_NORM, 0)
     far = (look.norm > _SWAPPABLE_GROWTH * jnp.maximum(plan.saved_norm, floor)) | ~look.swappable
@@ -179,7 +193,7 @@ def decide(
     plan = _steer_rate(plan, rewinds & ~gives_up, calm=training & health.fit)
 
     # Rule 5: a snapshot is taken only of weights that were just seen to be near the best.
-    saves = looked & ~alarm & (plan.must_save | (health.at_best & (plan.doubts == 0)))
+    saves = looked & ~alarm & (plan.must_save | (health.at_best & (plan.doubts == 0) & ~wild_pace))
     stays = jnp.where(in_phase(plan, Phase.LANDING) | tested, int(Phase.TRAINING), plan.phase)
     phases = [Phase.HOLDING, Phase.LANDING, Phase.COMPARING]
     outcomes = [Happening.GAVE_UP, Happening.REWIND, Happening.DATA_CHANGE]
@@ -193,15 +207,23 @@ def decide(
         alarm=alarm,
         outcome=jnp.select([gives_up, rewinds, swaps_back], list(map(np.int32, outcomes)), 0),
     )
+    regular = looked & (plan.doubts == 0)
     live = jnp.where(saves & ~refused, look.live, plan.saved_live)
     plan = plan._replace(
         phase=jnp.select([gives_up, jumps, swaps], list(map(np.int32, phases)), stays),
-        age=jnp.where((looked & (plan.doubts == 0)) | ~training, 0, plan.age + 1),
+        age=jnp.where(regular | ~training, 0, plan.age + 1),
         must_save=swaps_back | (plan.must_save & ~saves),
         saved_at=jnp.where(saves, step, plan.saved_at),
         saved_norm=jnp.where(saves, look.norm, plan.saved_norm),
         saved_level=jnp.where(saves, health.level, plan.saved_level),
         saved_live=live,
+        hasty=jnp.where(can_act, reckless | (plan.hasty & (plan.pace > _CALM_PACE)), plan.hasty),
+        latest_norm=jnp.where(
+            rewinds, plan.saved_norm, jnp.where(regular, look.norm, plan.latest_norm)
+        ),
+        latest_level=jnp.where(
+            rewinds, plan.saved_level, jnp.where(regular, health.latest_level, plan.latest_level)
+        ),
         most_live=jnp.where(alarm, live, jnp.maximum(plan.most_live, live)),
         doubts=jnp.where(alarm, 0, plan.doubts),
         starts_small=plan.starts_small | (saves & (look.norm < _LEAST_NORM)),
@@ -226,6 +248,15 @@ def _follow_pace(
     fewer = ~refused & (look.live > 0) & (look.live < _SURVIVORS * plan.most_live)
     doubts = jnp.where(can_act & fewer & (pace > _FAST_PACE), plan.doubts + 1, 0)
     return plan._replace(pace=pace, doubts=doubts), doubts >= _CONFIRMATIONS
+
+
+def _adrift(plan: Plan, health: Assessment, look: Look) -> Array:
+    """Whether the weights have gone on growing since the last look, for no fall in the loss."""
+    fall = plan.latest_level - health.latest_level
+    enough = jnp.minimum(
+        0.1 * (plan.saved_level - health.latest_level), 0.2 * jnp.abs(plan.latest_level)
+    )
+    return (look.norm > _DRIFT * plan.latest_norm) & (fall <= jnp.maximum(enough, 0))
 
 
 def _compare(

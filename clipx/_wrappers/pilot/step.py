@@ -231,7 +231,7 @@ def _follow_plan(
     memory = optax.tree.where(training, memory, before)
     memory = optax.tree.where(accepted, health.after_data_change(memory, step, plan.level), memory)
     rewound = orders.outcome == int(Happening.REWIND)
-    memory = optax.tree.where(rewound, health.after_rewind(memory, step), memory)
+    memory = optax.tree.where(rewound, health.after_rewind(memory, step, plan.saved_level), memory)
     busy = ~orders.trains
     return memory, now._replace(
         trouble=jnp.where(busy, plan.trouble, now.trouble),
