@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import planted_faults
-from failures import row
 from jax.experimental import checkify
 from planted_faults import CASES, Case
+from workloads import header, row
 
 import clipx
 
@@ -63,8 +63,7 @@ def by_checkify(case: Case) -> Any:
 
 def scores() -> None:
     tools = {"explain": by_explain, "jax_debug_nans": by_debug_nans, "checkify": by_checkify}
-    row("Fault", *tools)
-    row(*["---"] * 4)
+    header("Fault", *tools)
     totals = np.zeros(3, int)
     for name, case in CASES.items():
         right = []
@@ -85,8 +84,7 @@ def growth() -> None:
 
         return jax.lax.scan(cell, jnp.zeros_like(x[:, 0]), x.swapaxes(0, 1))[0].mean()
 
-    row("Batch", "Loop length", "Seconds")
-    row(*["---"] * 3)
+    header("Batch", "Loop length", "Seconds")
     for size, length in ((32, 200), (32, 2000), (320, 200)):
         x = np.ones((size, length, 128), np.float32)
         x[size // 3, length * 3 // 4] = -1
@@ -137,8 +135,7 @@ def gpt2_process(mode: str) -> None:
 
 
 def large_model() -> None:
-    row("distilgpt2, 4 by 128 tokens", "Seconds, with compiling", "Peak memory, GiB", "Answer")
-    row(*["---"] * 4)
+    header("distilgpt2, 4 by 128 tokens", "Seconds, with compiling", "Peak memory, GiB", "Answer")
     for mode in ("step", "forward", "backward"):
         subprocess.run([sys.executable, __file__, "--process", mode], check=True)
 

@@ -14,6 +14,7 @@ import numpy as np
 import optax
 import optax.contrib
 from failure_models import FINAL_SEEDS, HELD_OUT, TASKS, Task
+from workloads import header, row
 
 import clipx
 
@@ -75,10 +76,6 @@ def lost(falls: np.ndarray, by_optax: np.ndarray) -> np.ndarray:
     return falls < 0.75 * by_optax.max(0)
 
 
-def row(*cells: Any) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=TASKS, default=list(TASKS))
@@ -87,8 +84,7 @@ def main() -> None:
     args = parser.parse_args()
     print(f"jax {jax.__version__}, {args.steps} steps, seeds {list(args.seeds)}.")
     print(f"\n### Runs lost, and at each of {MULTIPLES} times the good rate\n")
-    row("Model", *PIPELINES, "autopilot's fall over guard's, at the good rate")
-    row(*["---"] * (len(PIPELINES) + 2))
+    header("Model", *PIPELINES, "autopilot's fall over guard's, at the good rate")
     totals = np.zeros(len(PIPELINES), int)
     for name in args.models:
         task = TASKS[name]()

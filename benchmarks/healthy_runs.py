@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from failure_models import FINAL_SEEDS, mlp, normal, split, through
-from failures import row
+from workloads import header, row
 
 import clipx
 
@@ -180,7 +180,7 @@ def main() -> None:
     parser.add_argument("--without-loss", action="store_true", help="pass no `value=`")
     args = parser.parse_args()
     print(f"jax {jax.__version__}, {STEPS} steps, seeds {list(args.seeds)}.\n")
-    row(
+    header(
         "Run",
         "Fall over guard's",
         "Range over seeds",
@@ -188,7 +188,6 @@ def main() -> None:
         "Rewinds",
         "Changes of data",
     )
-    row(*["---"] * 6)
     for name in SCENARIOS:
         ours, theirs, states = compare(name, args.seeds, not args.without_loss)
         kinds = [x.kind for state in states for x in clipx.incidents(state)]

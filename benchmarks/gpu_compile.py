@@ -1,0 +1,159 @@
+"""Compiles each transformation for an H100, with no GPU. These are compiler counts, not timings.
+
+Needs `jax[cuda13]`. Passes are the bytes that the kernels of an ordinary step read and write, over
+the size of the gradient. An ordinary step takes the cheapest branch of each conditional.
+"""
+
+import math
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from compiling import arguments, collectives, compile_step, pipelines, scratch
+from jax.experimental import topologies
+from workloads import Model, header, row
+
+H100 = """
+gpu_device_info {
+  threads_per_block_limit: 1024 threads_per_warp: 32 shared_memory_per_block: 49152
+  shared_memory_per_core: 233472 threads_per_core_limit: 2048 core_count: 132 fpus_per_core: 128
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  memory_bandwidth: 3352320000000 l2_cache_size: 52428800 clock_rate_ghz: 1.98
+  device_memory_size: 84929347584 shared_memory_per_block_optin: 232448
+  cuda_compute_capability { major: 9 } registers_per_core_limit: 65536
+  registers_per_block_limit: 65536
+}
+platform_name: "CUDA" dnn_version_info { major: 9 minor: 7 } runtime_version { major: 13 }
+device_description_str: "H100"
+"""
+INSTRUCTION = re.compile(
+    r"^  (?:ROOT )?(%\S+) = (\(.*?\)|\S+) ([a-z][a-z-]*)\((.*?)\)(?:,|$)(.*)", re.M
+)
+FREE = (
+    "parameter",
+    "constant",
+    "tuple",
+    "get-tuple-element",
+    "bitcast",
+    "opt-barrier",
+    "after-all",
+)
+
+
+def gpus(count: int) -> list[Any]:
+    layout = f"1x1x{count}"
+    return topologies.get_topology_desc("h100", "cuda", target_config=H100, topology=layout).devices
+
+
+def size(shape: str) -> int:
+    arrays = re.findall(r"(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]", shape)
+    return sum(
+        int(bits or 8) // 8 * math.prod(map(int, filter(None, dims.split(","))))
+        for _, bits, dims in arrays
+    )
+
+
+def ordinary_step(text: str) -> tuple[int, int]:
+    """The number of kernels, copies included, and the bytes that they move."""
+    bodies = dict(re.findall(r"^(ENTRY|%\S+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S))
+
+    def cost(name: str) -> tuple[int, int]:
+        sizes, kernels, moved = {}, 0, 0
+        for result, shape, operation, operands, rest in INSTRUCTION.findall(bodies[name]):
+            sizes[result] = size(shape)
+            if operation == "conditional":
+                branches = re.findall(r"%[\w.-]+", rest.split("metadata")[0].split("control-")[0])
+                more = min((cost(branch) for branch in branches), key=lambda pair: pair[::-1])
+                kernels, moved = kernels + more[0], moved + more[1]
+            elif operation not in FREE and not operation.endswith("-done"):
+                kernels += 1
+                moved += sizes[result] + sum(
+                    sizes[x] for x in set(re.findall(r"%[\w.-]+", operands))
+                )
+        return kernels, moved
+
+    return cost("ENTRY")
+
+
+def train_step_memory(model: Model, device: Any) -> None:
+    """The peak memory of a whole step of a transformer: arguments, results and scratch."""
+    standardize = jax.nn.standardize
+
+    def loss(params: Any, tokens: jax.Array) -> jax.Array:
+        x = params["embedding"][tokens[:, :-1]]
+        for p in params["layers"]:
+            h = standardize(x) * p["norm1"]["scale"] + p["norm1"]["bias"]
+            qkv = jnp.split(affine(p["qkv"], h).reshape(*x.shape[:2], -1, 64), 3, axis=2)
+            x += affine(
+                p["out"], jax.nn.dot_product_attention(*qkv, is_causal=True).reshape(x.shape)
+            )
+            h = standardize(x) * p["norm2"]["scale"] + p["norm2"]["bias"]
+            x += affine(p["down"], jax.nn.gelu(affine(p["up"], h)))
+        logits = standardize(x) @ params["embedding"].T
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+    def affine(p: Any, x: jax.Array) -> jax.Array:
+        return x @ p["kernel"] + p["bias"]
+
+    header("A whole train step, 8 by 512 tokens", "Peak memory, GiB", "Over optax clip alone")
+    sharding, baseline = jax.NamedSharding(jax.sharding.Mesh([device], "x"), jax.P()), None
+    for name in ("optax clip alone", "guard", "autopilot(rewind=False)", "autopilot"):
+        tx = pipelines()[name]
+
+        def step(params: Any, state: Any, tokens: jax.Array, tx: Any = tx) -> Any:
+            value, grads = jax.value_and_grad(loss)(params, tokens)
+            updates, state = tx.update(grads, state, params, value=value)
+            return optax.apply_updates(params, updates), state
+
+        inputs = (
+            model.shapes(),
+            jax.eval_shape(tx.init, model.shapes()),
+            jax.ShapeDtypeStruct((8, 513), jnp.int32),
+        )
+        inputs = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), inputs
+        )
+        # Tuning a matrix product would need the GPU itself.
+        options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+        memory = (
+            jax.jit(step, donate_argnums=(0, 1)).lower(*inputs).compile(options).memory_analysis()
+        )
+        peak = memory.argument_size_in_bytes + memory.output_size_in_bytes
+        peak += memory.temp_size_in_bytes - memory.alias_size_in_bytes
+        baseline = baseline or peak
+        row(name, f"{peak / 2**30:.3f}", f"{peak / baseline:.3f}")
+
+
+def main() -> None:
+    jax.config.update("jax_platforms", "cpu")
+    parser = arguments(__doc__, (768, 12, 32768))
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--gpus", type=int, nargs="+", default=[1, 4])
+    parser.add_argument(
+        "--train-step", action="store_true", help="the memory of a whole step instead"
+    )
+    args = parser.parse_args()
+    model = Model(*args.shape, jnp.dtype(args.dtype))
+    print(f"jax {jax.__version__}, H100, {model}. Compiler counts, not timings.\n")
+    if args.train_step:
+        return train_step_memory(model, gpus(1)[0])
+    header("", "GPUs", "Kernels", "Passes", "Scratch", "Collectives")
+    for name in args.names or pipelines():
+        for count in args.gpus:
+            program = compile_step(name, model, gpus(count))
+            kernels, moved = ordinary_step(program.as_text())
+            passes = f"{moved / (model.nbytes / count):.2f}"
+            row(
+                name,
+                count,
+                kernels,
+                passes,
+                f"{scratch(program, model, count):.3f}",
+                collectives(program),
+            )
+
+
+if __name__ == "__main__":
+    main()
