@@ -182,3 +182,18 @@ def test_derivative_is_one_at_zero_and_at_an_infinite_limit(clip, dtype):
     derivative = jax.jit(jax.grad(total, (0, 1)))
     for x, limit in (([0, 0], 1.0), ([0, 0], INF), ([3, 4], INF)):
         assert_close(derivative(array(x, dtype), limit), ([1, 1], 0))
+
+
+@pytest.mark.parametrize("ord", [1, 2])
+def test_leaves_that_share_their_sums_keep_their_own_norms(ord):
+    rng, shapes = (
+        np.random.default_rng(0),
+        [(70, 70), (3,), (), (70, 70), (3,), (2, 3, 900), (), (2, 3, 900)],
+    )
+    sizes = [1, 1e30, 1, 1e35, 1e-3, 5, 3e38, 1e20]
+    leaves = [
+        array(size * rng.uniform(-1, 1, shape) / 1e3)
+        for shape, size in zip(shapes, sizes, strict=True)
+    ]
+    found = jax.jit(lambda tree: clipx.leaf_norms(tree, ord))(leaves)
+    assert_close(found, [oracle.norm([wide(x)], ord) for x in leaves])

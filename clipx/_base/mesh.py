@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from clipx._base.types import Array, is_traced
@@ -86,6 +87,52 @@ def split_like(x: Array, like: Array) -> Array:
     if ours == theirs or not theirs.mesh.explicit_axes:
         return x
     return jax.sharding.reshard(x, theirs)
+
+
+def _spec(x: Any) -> PartitionSpec:
+    return jax.typeof(x).sharding.spec if isinstance(x, jax.Array) else PartitionSpec()
+
+
+def _partitions(spec: PartitionSpec) -> tuple[Any, ...]:
+    return tuple(getattr(spec, "partitions", spec))
+
+
+def unreduced_axes(x: Any) -> frozenset[Any]:
+    """The explicit axes over which each device holds only its share of the sum that is `x`."""
+    return frozenset(_spec(x).unreduced)
+
+
+def _respecified(x: Array, like: Any, spec: PartitionSpec) -> Array:
+    return jax.sharding.reshard(x, NamedSharding(jax.typeof(like).sharding.mesh, spec))
+
+
+def summed(x: Any) -> Any:
+    """`x` as an ordinary array, if it is typed as `unreduced` or as `reduced`."""
+    spec = _spec(x)
+    if not (spec.unreduced or spec.reduced):
+        return x
+    return _respecified(x, x, PartitionSpec(*_partitions(spec)))
+
+
+def factor_for(x: Array, scalar: Array) -> Array:
+    """`scalar`, typed so that the unreduced `x` can be multiplied by it."""
+    return _respecified(scalar, x, PartitionSpec(reduced=unreduced_axes(x)))
+
+
+def zero_gradient(weight: Any, dtype: Any) -> Array:
+    """Zeros like the gradient of `weight`, which is unreduced if `weight` is typed as reduced."""
+    zeros, spec = jnp.zeros_like(summed(weight), dtype), _spec(weight)
+    if not spec.reduced:
+        return zeros
+    return _respecified(zeros, weight, PartitionSpec(*_partitions(spec), unreduced=spec.reduced))
+
+
+def is_local(values: Iterable[Any]) -> bool:
+    """Whether arrays can be joined or cut up without moving data between devices."""
+    meshes = [jax.typeof(x).sharding.mesh for x in values]
+    if meshes and all(mesh.are_all_axes_manual for mesh in meshes):
+        return True
+    return jax.device_count() == 1 and all(mesh.size <= 1 for mesh in meshes)
 
 
 def _is_manual(axis: Any) -> bool:

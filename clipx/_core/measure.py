@@ -83,8 +83,17 @@ def _row_norms(values: list[Array], layouts: tuple[Layout, ...], ord: float) -> 
         return mesh.psum(_power_sums(xs, layouts, factors, ord, dtype) / copies, axes)
 
     def both_sums(xs: list[Array], shrink: Array) -> tuple[Array, ...]:
-        pairs = [_both_sums(x, shrink, layout, ord) for x, layout in zip(xs, layouts, strict=True)]
-        both = jnp.concatenate(pairs) / np.reshape(copies, (-1, 1)).astype(dtype)
+        def leaf_by_leaf() -> Array:
+            pairs = zip(xs, layouts, strict=True)
+            return jnp.concatenate([_both_sums(x, shrink, layout, ord) for x, layout in pairs])
+
+        def shared() -> Array:
+            return _shared_sums(xs, layouts, shrink, ord)
+
+        # Joined arrays must be of one type, which those that vary over different axes are not.
+        joinable = mesh.is_local(xs) and len(set(map(mesh.varying, xs))) == 1 and not axes
+        both = platform.choose(tpu=leaf_by_leaf, other=shared) if joinable else leaf_by_leaf()
+        both /= np.reshape(copies, (-1, 1)).astype(dtype)
         return jnp.unstack(mesh.psum(both, axes), axis=1)
 
     return from_power_sums(values, sums, both_sums, ord, dtype)
@@ -115,7 +124,7 @@ def _power_sums(
     dtype: Any,
 ) -> Array:
     """This device's power sum for each row. Small leaves of a shape share a sum."""
-    batched = jax.device_count() == 1  # Joining leaves could move data between devices.
+    batched = jax.device_count() == 1 and mesh.is_local(values)
     batches = collections.defaultdict(list)
     for i, (x, layout) in enumerate(zip(values, layouts, strict=True)):
         small = batched and x.size <= _SMALL_LEAF and layout == Layout()
@@ -138,6 +147,40 @@ def _power_sums(
     order = np.argsort(np.concatenate(rows))
     joined = jnp.concatenate(sums)
     return joined if np.all(np.diff(order) == 1) else joined[order]
+
+
+def _shared_sums(
+    values: Sequence[Array], layouts: Sequence[Layout], shrink: Array, ord: float
+) -> Array:
+    """The two columns of `_both_sums` for all rows, in few kernels.
+
+    A GPU sums a large array in two stages, and each kernel takes time to launch. So large leaves
+    are summed along their last axis, and those of a shape share the second stage. Small leaves of a
+    shape share both. XLA fuses the joins, so nothing is copied: `make bench-gpu-compile` shows it.
+    """
+    groups = collections.defaultdict(list)
+    for i, (x, layout) in enumerate(zip(values, layouts, strict=True)):
+        groups[(x.shape, x.dtype) if layout == Layout() else i].append(i)
+
+    first, sums, rows = starts(layouts), [], []
+    for group in groups.values():
+        x, layout = values[group[0]], layouts[group[0]]
+        if len(group) == 1:
+            sums.append(_both_sums(x, shrink, layout, ord))
+        elif x.ndim < 2 or x.size <= _SMALL_LEAF:
+            joined = jnp.stack([values[i] for i in group])
+            sums.append(_both_sums(joined, shrink, Layout(layers=len(group)), ord))
+        else:
+            stages = zip(*(_first_stage(values[i], shrink, ord) for i in group), strict=True)
+            sums.append(jnp.stack([jnp.stack(parts).sum(1) for parts in stages], axis=1))
+        rows += [first[i] + np.arange(layout.rows) for i in group]
+    return jnp.concatenate(sums)[np.argsort(np.concatenate(rows))]
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _first_stage(x: Array, shrink: Array, ord: float) -> tuple[Array, ...]:
+    last = (x.ndim - 1,)
+    return tuple(power_sum(x, factor, ord, last, shrink.dtype).ravel() for factor in (None, shrink))
 
 
 # Jitted so that leaves of one shape are traced and lowered once.

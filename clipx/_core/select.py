@@ -88,3 +88,27 @@ def sum_both(first: Array, second: Array) -> Array:
     if first.ndim and jax.device_count() == 1:
         return platform.choose(first, second, cpu=in_pairs, other=plain)
     return plain(first, second)
+
+
+def overwritten(old: Array, new: Array, taken: Array) -> Array:
+    """`new`, for a branch of a conditional that runs only if `taken` and whose other keeps `old`.
+
+    XLA for a GPU gives such a result a buffer of its own, and copies `old` into it on every other
+    step (seen on jax 0.12). It shares the buffer if the branch visibly writes into `old`, at places
+    that it cannot foresee. `make bench-gpu-compile` shows scratch memory without this.
+    """
+
+    def in_two_parts(old: Array, new: Array, taken: Array) -> Array:
+        one = taken.astype(jnp.int32)
+        rest = jax.lax.dynamic_update_slice_in_dim(old, new[1:], one, 0)
+        return jax.lax.dynamic_update_slice_in_dim(rest, new[:1], one - 1, 0)
+
+    if not (
+        new.ndim
+        and len(new) > 1
+        and dtypes.is_inexact(new)
+        and jax.device_count() == 1
+        and mesh.is_local([old, new])
+    ):
+        return new
+    return platform.choose(old, new, taken, cuda=in_two_parts, other=lambda _, new, __: new)

@@ -14,7 +14,7 @@ from clipx._base.paths import Path, flatten_with_paths, is_hole
 from clipx._base.types import Array, Optimizer, PyTree, Transformation, is_traced
 from clipx._core.gate import SelfGating, cast_like, gate
 from clipx._core.scope import Leaves, Scope
-from clipx._core.select import zero_unless
+from clipx._core.select import overwritten, zero_unless
 from clipx._record import State
 from clipx._record.fields import Fields
 from clipx._record.find import RecordView, find_records, holds, is_entry, rewrite, walk
@@ -38,7 +38,8 @@ def accumulate(
     - `flush`: closes the window now. `flush=True, weight=0` applies a part-filled one as it is.
       A call that an enclosing skip refuses does nothing, so give that one a finite gradient.
 
-    A `value` passed to `update` reaches `inner` as the window's mean too.
+    A `value` passed to `update` reaches `inner` as the window's mean too. Gradients that are typed
+    as `unreduced` are summed over the devices once a window, instead of once a micro-batch.
 
     Args:
       inner: What to run once a window.
@@ -61,7 +62,7 @@ def accumulate(
 
     def init(params: PyTree) -> State:
         leaves = scope.of_params(params)
-        mean = [jnp.zeros_like(x, dtypes.wide(x)) for x in leaves.values]
+        mean = [mesh.zero_gradient(x, dtypes.wide(x)) for x in leaves.values]
         window = {
             "mean": leaves.replace(mean, others=lambda _: optax.MaskedNode()),
             "value": jnp.zeros((), jnp.float32),
@@ -69,7 +70,7 @@ def accumulate(
         }
         record = recorder.new(leaves, {"micro_step": 0, "emitted": False}, notes={"step": 0})
         with scope.handed_down(params):
-            inner_state = wrapped.init(params)
+            inner_state = wrapped.init(jax.tree.map(mesh.summed, params))
         if holds(inner_state, Fields.kept_at):
             raise ValueError(
                 "A batch is kept inside `accumulate`, where only the last micro-batch of a window "
@@ -82,7 +83,7 @@ def accumulate(
     ) -> tuple[PyTree, State]:
         leaves = _UNCHECKED.of_updates(updates)
         record, window, inner_state = recorder.open(state, leaves)
-        extra = dict(extra)
+        extra, params = dict(extra), jax.tree.map(mesh.summed, params)
         weight = _weight(extra.pop("weight", None), scope, updates)
         flush = jnp.asarray(extra.pop("flush", False), bool)
 
@@ -183,9 +184,14 @@ def _blend(
     old, new = shares / jnp.where(counted, shares.sum(), 1)
 
     def blend(mean: Array, x: Array) -> Array:
-        x = mesh.split_like(x, mean)
-        kept = jnp.where(weights[0] == 0, 0, mean) * old.astype(mean.dtype)
-        return jnp.where(counted, kept + x.astype(mean.dtype) * new.astype(mean.dtype), mean)
+        factors = [share.astype(mean.dtype) for share in (old, new)]
+        if mesh.unreduced_axes(x):
+            # Blending is linear, so each device can go on adding up its own share.
+            mean, factors = mesh.split_like(mean, x), [mesh.factor_for(x, y) for y in factors]
+        else:
+            x = mesh.split_like(x, mean)
+        kept = jnp.where(weights[0] == 0, jnp.zeros_like(mean), mean) * factors[0]
+        return jnp.where(counted, kept + x.astype(mean.dtype) * factors[1], mean)
 
     return list(map(blend, means, values))
 
@@ -207,7 +213,7 @@ def _apply_if(
 
     def gradient(means: list[Array]) -> PyTree:
         pairs = zip(means, leaves.values, strict=True)
-        return leaves.replace([mean.astype(dtypes.dtype_of(x)) for mean, x in pairs])
+        return leaves.replace([mesh.summed(mean).astype(dtypes.dtype_of(x)) for mean, x in pairs])
 
     def run(means: list[Array], state: PyTree) -> tuple[PyTree, PyTree]:
         updates, new_state = inner.update(gradient(means), state, params, **extra)
@@ -219,14 +225,20 @@ def _apply_if(
 
     traced_once = jax.jit(run)
     _, shapes, structure = flatten_with_paths(jax.eval_shape(traced_once, means, state)[0])
+    if any(map(mesh.unreduced_axes, means)):
+        # The devices add up their shares inside the conditional, and so only once a window.
+        nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(traced_once, means, state)[0])
+        updates, state = lax.cond(emits, traced_once, lambda _, same: (nothing, same), means, state)
+        return updates, means, state
     if structure != leaves.structure or not all(map(_fits_in, means, leaves.pick(shapes))):
         updates, state = gate(emits, inner, gradient(means), state, params, extra)
         return updates, means, state
 
     def apply(means: list[Array], state: PyTree) -> tuple[list[Array], PyTree]:
-        updates, state = traced_once(means, state)
+        updates, new_state = traced_once(means, state)
+        state = jax.tree.map(lambda x, y: overwritten(jnp.asarray(x), y, emits), state, new_state)
         pairs = zip(leaves.pick(flatten_with_paths(updates)[1]), means, strict=True)
-        return [x.astype(mean.dtype) for x, mean in pairs], state
+        return [overwritten(mean, x.astype(mean.dtype), emits) for x, mean in pairs], state
 
     if is_traced(emits):
         means, state = lax.cond(emits, apply, lambda *same: same, means, state)

@@ -4,6 +4,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from catalog import NAMES, make
@@ -132,3 +133,36 @@ def test_explain_takes_sharded_inputs(name, kind):
             case.loss, jax.device_put(case.params, jax.NamedSharding(mesh, jax.P())), batch
         )
     assert (found.phase, found.lineno, found.examples) == (case.phase, case.lineno, case.examples)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="tested on the newest types only")
+@pytest.mark.parametrize("typed_at_init", [False, True])
+def test_unreduced_gradients_cost_one_all_reduce_a_window(typed_at_init):
+    mesh = jax.make_mesh((8,), ("data",), axis_types=(AxisType.Explicit,))
+    tx, reduced = clipx.accumulate(clipx.guard(optax.adamw(0.1)), 3), jax.P(reduced={"data"})
+    batches = np.random.default_rng(0).normal(size=(6, 16, 4)).astype(np.float32)
+
+    def loss(w, x):
+        return jnp.mean(jnp.tanh(x @ w))
+
+    @jax.jit
+    def step(w, state, x, tokens):
+        grads = jax.grad(loss)(jax.sharding.reshard(w, reduced), x)
+        assert jax.typeof(grads).sharding.spec.unreduced
+        updates, state = tx.update(grads, state, w, weight=tokens)
+        return w + updates, state
+
+    expected = start = PARAMS["both"]
+    plain = tx.init(start)
+    for i, x in enumerate(batches):
+        updates, plain = tx.update(jax.grad(loss)(expected, x), plain, expected, weight=i + 1.0)
+        expected += updates
+    with jax.set_mesh(mesh):
+        w = jax.device_put(start, jax.P())
+        state = tx.init(jax.sharding.reshard(w, reduced) if typed_at_init else w)
+        for i, x in enumerate(batches):
+            inputs = jax.device_put(x, jax.P("data")), i + 1.0
+            w, state = jax.block_until_ready(step(w, state, *inputs))
+        text = step.lower(w, state, *inputs).compile().as_text()
+    assert_close(w, expected, 1e-4)
+    assert collectives(text) == ["all-reduce"] and not collectives(text[text.index("\nENTRY") :])

@@ -13,7 +13,7 @@ from clipx._base import dtypes, mesh, platform
 from clipx._base.types import Array, PyTree, is_traced
 from clipx._core.measure import row_norms
 from clipx._core.scope import Leaves
-from clipx._core.select import count_either, sum_both
+from clipx._core.select import count_either, overwritten, sum_both
 from clipx._core.soundness import any_of, spoils_state
 from clipx._record import State
 from clipx._wrappers.pilot.policy import Look, Orders
@@ -86,6 +86,8 @@ class Snapshot:
     def obey(self, orders: Orders, weights: list[Array]) -> None:
         """Changes the buffers and the inner state. `jump` then gives the change of the weights."""
 
+        restores = orders.adopts | orders.jumps
+
         def keep_weights(buffers: list[Array]) -> list[Array]:
             pairs = zip(self._loaded(buffers), weights, strict=True)
             new = [jnp.where(orders.swaps, x - _like(w, x), _like(w, x)) for x, w in pairs]
@@ -96,13 +98,14 @@ class Snapshot:
             return [_stored(_like(x, buffer), self._offload) for x, buffer in pairs]
 
         def restore(live: list[Array]) -> list[Array]:
-            return [_like(x, y) for x, y in zip(self._loaded(self._moments), live, strict=True)]
+            pairs = zip(live, self._loaded(self._moments), strict=True)
+            return [overwritten(x, _like(copy, x), restores) for x, copy in pairs]
 
         # Each conditional writes one set of arrays, which lets XLA update them in place.
         written = orders.saves | orders.swaps | orders.adopts
         self._weights = _branch(written, keep_weights, _same, self._weights)
         self._moments = _branch(orders.saves, keep_moments, _same, self._moments)
-        restored = _branch(orders.adopts | orders.jumps, restore, _same, self._live_part)
+        restored = _branch(restores, restore, _same, self._live_part)
         for place, x in zip(self._places, restored, strict=True):
             self._live[place] = x
 
