@@ -123,3 +123,9 @@ def test_a_run_without_a_snapshot_recovers_from_disk():
     out = example("restore_from_disk").stdout
     assert out.count("restored") == 1 and "at step 320: restored step 300" in out
     assert numbers("Held-out loss:", out)[0] < 1e-3
+
+
+def test_pipeline_stages_share_one_norm_and_one_decision():
+    first, second = example("pipeline_stages").stdout.splitlines()
+    assert first.endswith("weights [-0.6, -0.8], skipped [False, False]")
+    assert second.endswith("weights [-0.6, -0.8], skipped [True, True]")
