@@ -5,7 +5,7 @@ PINS ?=
 ARGS ?=
 RUN = $(VENV)/bin/python
 
-.PHONY: demo quick test lint bench bench-torch bench-tpu compare notebooks
+.PHONY: demo quick test lint bench bench-torch bench-tpu bench-gpu-compile bench-accelerator bench-failures bench-explain compare notebooks
 
 demo: $(VENV)/.examples
 	$(RUN) examples/train_lm.py $(ARGS)
@@ -31,6 +31,20 @@ bench-torch: $(VENV)/.torch
 bench-tpu:
 	$(MAKE) VENV=$(VENV)-tpu PINS="'jax[tpu]'" $(VENV)-tpu/.plot
 	$(VENV)-tpu/bin/python benchmarks/tpu_compile.py $(ARGS)
+
+bench-gpu-compile:
+	$(MAKE) VENV=$(VENV)-gpu PINS="'jax[cuda13]'" $(VENV)-gpu/.plot
+	$(VENV)-gpu/bin/python benchmarks/gpu_compile.py $(ARGS)
+
+bench-accelerator: $(VENV)/.plot
+	$(RUN) benchmarks/accelerator.py $(ARGS)
+
+bench-failures: $(VENV)/.plot
+	$(RUN) benchmarks/failures.py $(ARGS)
+	$(RUN) benchmarks/healthy_runs.py
+
+bench-explain: $(VENV)/.gpt2
+	$(RUN) benchmarks/explaining.py $(ARGS)
 
 compare: $(VENV)/.examples
 	$(RUN) benchmarks/compare_methods.py $(ARGS)

@@ -2,6 +2,7 @@
 
 import json
 
+import gpu_compile
 import jax
 import optax
 import pytest
@@ -15,8 +16,13 @@ pytestmark = pytest.mark.programs
 
 @pytest.mark.parametrize(
     "tx",
-    [clipx.guard(ADAMW), by_hand(ADAMW), clipx.accumulate(clipx.guard(ADAMW), 8)],
-    ids=["guard", "by hand", "accumulate"],
+    [
+        clipx.guard(ADAMW),
+        by_hand(ADAMW),
+        clipx.accumulate(clipx.guard(ADAMW), 8),
+        clipx.autopilot(ADAMW),
+    ],
+    ids=["guard", "by hand", "accumulate", "autopilot"],
 )
 def test_no_copy_of_the_gradient_is_stored(tx):
     if jax.__version_info__ < (0, 10):
@@ -50,3 +56,31 @@ def test_method_comparison(tmp_path):
     assert faulty["guard"]["skipped"] > 0 and faulty["guard"]["loss"] < 5
     assert not faulty["no clipping"]["loss"] < 5
     assert (tmp_path / "methods.png").exists()
+
+
+def test_the_accelerator_command():
+    out = python("benchmarks/accelerator.py", "--shape", 8, 1, 16, "--rounds", 1).stdout
+    assert all(
+        f"| {row} |" in out for row in ("optax clip alone", "autopilot", "accumulate(guard)")
+    )
+
+
+def test_kernels_are_counted_along_the_cheapest_branch():
+    text = """
+%busy (x: f32[4]) -> f32[4] {
+  %x = f32[4]{0} parameter(0)
+  ROOT %y = f32[4]{0} fusion(%x), kind=kLoop, calls=%fused
+}
+%idle (z: f32[4]) -> f32[4] {
+  ROOT %z = f32[4]{0} parameter(0)
+}
+ENTRY %main (a: bf16[2,4], p: pred[]) -> f32[4] {
+  %a = bf16[2,4]{1,0} parameter(0)
+  %p = pred[] parameter(1)
+  %b = (f32[4]{0}, pred[]) fusion(%a, %p), kind=kInput, calls=%fused
+  %c = f32[4]{0} get-tuple-element(%b), index=0
+  %d = f32[4]{0} copy(%c)
+  ROOT %e = f32[4]{0} conditional(%p, %d, %d), true_computation=%busy, false_computation=%idle
+}
+"""
+    assert gpu_compile.ordinary_step(text) == (2, (17 + 16 + 1) + (16 + 16))
