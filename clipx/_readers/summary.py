@@ -6,10 +6,11 @@ import textwrap
 
 from clipx._base.display import as_lines, as_table
 from clipx._base.types import PyTree
-from clipx._readers.diagnosis import Findings, examine
+from clipx._readers.diagnosis import examine
 from clipx._readers.fetch import fetch
 from clipx._readers.history import require_records
 from clipx._readers.rows import Namer
+from clipx._readers.trends import Findings
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
