@@ -40,7 +40,7 @@ from clipx._wrappers.pilot.reset import reset_health
 from clipx._wrappers.record_history import record_history
 from clipx._wrappers.spikes import skip_spikes
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Explanation",

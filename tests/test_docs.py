@@ -1,6 +1,7 @@
 """The manual's code runs, and its look-up tables are complete."""
 
 import inspect
+import operator
 import re
 
 import pytest
@@ -9,7 +10,10 @@ from support import ROOT, python
 
 import clipx
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    x for part in ("*.md", "docs/*.md", "benchmarks/results/*.md") for x in sorted(ROOT.glob(part))
+]
+PUBLIC = [*(x for x in clipx.__all__ if x != "plot"), *(f"plot.{x}" for x in clipx.plot.__all__)]
 
 
 def code_of(page):
@@ -20,8 +24,11 @@ def code_of(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
 def test_code_runs_and_prints_what_it_says(page, tmp_path):
     code = code_of(page)
-    printed = python("-c", code, cwd=tmp_path, JAX_PLATFORMS="cpu").stdout.splitlines()
+    (tmp_path / "train.py").write_text(code)
+    printed = python("train.py", cwd=tmp_path, JAX_PLATFORMS="cpu").stdout.splitlines()
     claimed = re.findall(r"print\(.*\)  # (.*)", code)
+    for output in re.findall(r"```text\n(.*?)```", page.read_text(), re.DOTALL):
+        claimed += [line for line in output.splitlines() if line != "..."]
     assert claimed and set(claimed) <= set(printed), printed
 
 
@@ -35,14 +42,18 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
-def test_api_page_has_every_export_and_argument():
-    text = (ROOT / "docs" / "api.md").read_text()
-    shared = {"name", "mask", "stacked", "specs"}
-    for name in set(clipx.__all__) - {"plot", "NonFiniteGradientError", "Summary"}:
-        signature = re.search(rf"`{name}\((.*?)\)`", text)
-        assert signature, name
-        listed = set(re.findall(r"\w+", signature[1]))
-        assert set(inspect.signature(getattr(clipx, name)).parameters) - shared <= listed, name
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_reference_documents_every_name(name):
+    assert f":: clipx.{name}\n" in (ROOT / "docs" / "api.md").read_text()
+    function = operator.attrgetter(name)(clipx)
+    if inspect.isfunction(function):
+        signature, text = inspect.signature(function), inspect.getdoc(function)
+        listed = re.findall(
+            r"^  \**(\w+): ", text.split("Args:\n")[1].split("\n\n")[0], re.MULTILINE
+        )
+        assert sorted(listed) == sorted(signature.parameters)
+        assert ("Returns:" in text) == (signature.return_annotation is not None)
+        assert "Raises:" in text and ">>> " in text
 
 
 @pytest.mark.parametrize("name", NAMES)

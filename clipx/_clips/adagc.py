@@ -39,6 +39,23 @@ def adagc(
     nor is a warm-up step a million times over `max_norm`. A leaf with none yet is clipped to
     `max_norm`, which seeds its mean.
 
+    Args:
+      ratio: How far above its running mean a leaf's norm may be.
+      decay: How slowly the means move.
+      warmup: The number of steps in which only `max_norm` acts.
+      max_norm: The global limit during warm-up.
+      name: The prefix of the metric keys.
+      mask: As in `optax.masked`. Leaves left out are neither measured nor changed.
+      stacked: A mask of the leaves whose first axis counts layers. Each layer then counts as a
+        leaf.
+      specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
+
+    Returns:
+      A transformation to chain before an optimizer, or to pass to `guard` as `clip`.
+
+    Raises:
+      ValueError: If a setting is out of range, or `update` is given another tree than `init` was.
+
     >>> tx = clipx.adagc(warmup=1, ratio=2.0)
     >>> _, state = tx.update(jnp.array([0.25]), tx.init(jnp.zeros(1)))
     >>> print(tx.update(jnp.array([8.0]), state)[0])

@@ -30,6 +30,20 @@ def autoclip(
     Set `max_norm`, a fixed limit besides. Without it the first step is never clipped, and a huge
     first gradient can freeze Adam for the rest of the run.
 
+    Args:
+      percentile: From 0 to 100.
+      window: How many norms to keep.
+      max_norm: A fixed limit besides, or `None`.
+      name: The prefix of the metric keys.
+      mask: As in `optax.masked`. Leaves left out are neither measured nor changed.
+      specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
+
+    Returns:
+      A transformation to chain before an optimizer, or to pass to `guard` as `clip`.
+
+    Raises:
+      ValueError: If a setting is out of range, or `update` is given another tree than `init` was.
+
     >>> tx = clipx.autoclip(50)
     >>> state = tx.init(jnp.zeros(()))
     >>> for norm in (4.0, 2.0, 8.0):

@@ -42,6 +42,12 @@ def clip_by_global_norm(
       mask: As in `optax.masked`. Leaves left out are neither measured nor changed.
       specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
 
+    Returns:
+      A transformation to chain before an optimizer, or to pass to `guard` as `clip`.
+
+    Raises:
+      ValueError: If a setting is out of range, or `update` is given another tree than `init` was.
+
     >>> tx = clipx.clip_by_global_norm(2.5)
     >>> grads = jnp.array([3.0, 4.0]) * 2.0**100  # Its squares overflow float32.
     >>> print(tx.update(grads, tx.init(grads))[0])
@@ -70,8 +76,20 @@ def clip_by_leaf_norm(
 ) -> Transformation:
     """Clips each leaf to `max_norm`, and records which were clipped and from what norm.
 
-    `stacked` is a mask of the leaves whose first axis counts layers; each layer then counts as a
-    leaf. The other arguments are those of `clip_by_global_norm`.
+    Args:
+      max_norm: A positive number, a traced value or a schedule. `inf` turns the clip off.
+      ord: The order of the norm: any p >= 1, or `inf`.
+      name: The prefix of the metric keys.
+      mask: As in `optax.masked`. Leaves left out are neither measured nor changed.
+      stacked: A mask of the leaves whose first axis counts layers. Each layer then counts as a
+        leaf.
+      specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
+
+    Returns:
+      A transformation to chain before an optimizer, or to pass to `guard` as `clip`.
+
+    Raises:
+      ValueError: If a setting is out of range, or `update` is given another tree than `init` was.
 
     >>> tx = clipx.clip_by_leaf_norm(2.0)
     >>> grads = {"a": jnp.array([3.0, 4.0]), "b": jnp.array([1.0, 0.0])}
@@ -95,7 +113,21 @@ def clip_by_block_rms(
 ) -> Transformation:
     """Clips each leaf's root mean square to `threshold`.
 
-    The recorded norms are L2 norms, as for `clip_by_leaf_norm`, whose keywords it shares.
+    The recorded norms are L2 norms, as for `clip_by_leaf_norm`.
+
+    Args:
+      threshold: A positive number, a traced value or a schedule. `inf` turns the clip off.
+      name: The prefix of the metric keys.
+      mask: As in `optax.masked`. Leaves left out are neither measured nor changed.
+      stacked: A mask of the leaves whose first axis counts layers. Each layer then counts as a
+        leaf.
+      specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
+
+    Returns:
+      A transformation to chain before an optimizer, or to pass to `guard` as `clip`.
+
+    Raises:
+      ValueError: If a setting is out of range, or `update` is given another tree than `init` was.
 
     >>> tx = clipx.clip_by_block_rms(1.0)
     >>> grads = jnp.array([4.0, 0.0, 0.0, 0.0])
@@ -139,6 +171,12 @@ def clip_by_group_norm(
       name: The prefix of the metric keys.
       mask: Leaves left out are neither measured nor changed.
       specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
+
+    Returns:
+      A transformation to chain before an optimizer, or to pass to `guard` as `clip`.
+
+    Raises:
+      ValueError: If a limit is not positive, or a label has none.
 
     >>> tx = clipx.clip_by_group_norm({"body": 2.5, "head": 10.0}, {"a": "body", "b": "head"})
     >>> grads = {"a": jnp.array([3.0, 4.0]), "b": jnp.array([6.0])}

@@ -45,6 +45,23 @@ def clip_by_threshold(
     The rule sees the global norm as a float32 scalar, or with `per_leaf` a vector of each leaf's.
     It never sees NaN or Inf, and what it learns on a non-finite step is discarded.
 
+    Args:
+      threshold: A `Threshold`.
+      per_leaf: Whether each leaf is clipped to a limit of its own.
+      ord: The order of the norm: any p >= 1, or `inf`.
+      name: The prefix of the metric keys.
+      mask: As in `optax.masked`. Leaves left out are neither measured nor changed.
+      stacked: A mask of the leaves whose first axis counts layers. Each layer then counts as a
+        leaf.
+      specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
+
+    Returns:
+      A transformation to chain before an optimizer, or to pass to `guard` as `clip`.
+
+    Raises:
+      TypeError: If `threshold` lacks `init` or `update`.
+      ValueError: If the rule returns a limit or statistics of the wrong shape.
+
     >>> twice_the_last = clipx.Threshold(
     ...     init=lambda zeros: zeros + jnp.inf, update=lambda norm, last: (2 * last, norm)
     ... )

@@ -43,6 +43,22 @@ def adaptive_grad_clip(
     that have those axes, and the rest keep the default. A function `axis(path, shape)` chooses
     for each leaf, with `None` for the default. For a `stacked` leaf, both refer to one layer.
 
+    Args:
+      clipping: The largest ratio of a unit's gradient norm to its weight norm, or a schedule.
+      eps: The least weight norm, so that a zero weight can still move.
+      axis: The axes of a unit, or a function that chooses them.
+      name: The prefix of the metric keys.
+      mask: As in `optax.masked`. Leaves left out are neither measured nor changed.
+      stacked: A mask of the leaves whose first axis counts layers. Each layer then counts as a
+        leaf.
+      specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
+
+    Returns:
+      A transformation to chain before an optimizer, or to pass to `guard` as `clip`.
+
+    Raises:
+      ValueError: If a setting is out of range, or `update` is not given `params`.
+
     >>> tx = clipx.adaptive_grad_clip(0.5)
     >>> weights = jnp.array([3.0, 4.0])
     >>> print(tx.update(8 * weights, tx.init(weights), weights)[0])

@@ -24,7 +24,19 @@ def clip_by_value(
     """Bounds each element's absolute value. A complex element keeps its phase.
 
     NaN stays NaN, and a real Inf becomes the limit, so check for finiteness before this clip, as
-    `guard` does. The keywords are those of `clip_by_global_norm`.
+    `guard` does.
+
+    Args:
+      max_abs: A positive number, a traced value or a schedule. `inf` turns the clip off.
+      name: The prefix of the metric keys.
+      mask: As in `optax.masked`. Leaves left out are neither measured nor changed.
+      specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
+
+    Returns:
+      A transformation to chain before an optimizer, or to pass to `guard` as `clip`.
+
+    Raises:
+      ValueError: If a setting is out of range, or `update` is given another tree than `init` was.
 
     >>> tx = clipx.clip_by_value(5.0)
     >>> grads = jnp.array([10.0, -15.0, 2.0, -3.0])
@@ -48,6 +60,20 @@ def clamp(
 
     Traced bounds that are NaN or out of order give zeros. NaN and Inf are treated as in
     `clip_by_value`.
+
+    Args:
+      lower: The least value.
+      upper: The greatest value.
+      name: The prefix of the metric keys.
+      mask: As in `optax.masked`. Leaves left out are neither measured nor changed.
+      specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
+
+    Returns:
+      A transformation to chain before an optimizer, or to pass to `guard` as `clip`.
+
+    Raises:
+      ValueError: If `lower` is above `upper`.
+      TypeError: If a leaf is complex.
 
     >>> tx = clipx.clamp(0.0, 1.0)
     >>> grads = jnp.array([-2.0, 0.5, 3.0])

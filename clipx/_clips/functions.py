@@ -20,6 +20,18 @@ def global_norm(
     No sum overflows on the way. The result is inf only if the norm itself is out of range, or the
     tree holds Inf. An empty tree has norm 0.
 
+    Args:
+      tree: Any tree of float or complex arrays.
+      ord: The order of the norm: any p >= 1, or `inf`.
+      mask: As in `optax.masked`. Leaves left out are neither measured nor changed.
+      specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
+
+    Returns:
+      A scalar on the device.
+
+    Raises:
+      TypeError: If a leaf is not float or complex.
+
     >>> print(clipx.global_norm({"a": jnp.float16(300), "b": jnp.float16(400)}))
     500.0
     """
@@ -38,6 +50,20 @@ def leaf_norms(
 
     Leaves that are empty, `float0` or left out by `mask` have norm 0.
 
+    Args:
+      tree: Any tree of float or complex arrays.
+      ord: The order of the norm: any p >= 1, or `inf`.
+      mask: As in `optax.masked`. Leaves left out are neither measured nor changed.
+      stacked: A mask of the leaves whose first axis counts layers. Each layer then counts as a
+        leaf.
+      specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
+
+    Returns:
+      A tree with the structure of `tree`.
+
+    Raises:
+      TypeError: If a leaf is not float or complex.
+
     >>> print(clipx.leaf_norms({"a": jnp.array([3.0, 4.0])})["a"])
     5.0
     """
@@ -54,6 +80,17 @@ def leaf_norms(
 
 def all_finite(tree: PyTree, *, mask: PyTree = None, specs: PyTree = None) -> Array:
     """Whether no leaf holds NaN or Inf.
+
+    Args:
+      tree: Any tree of float or complex arrays.
+      mask: As in `optax.masked`. Leaves left out are neither measured nor changed.
+      specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
+
+    Returns:
+      A bool on the device.
+
+    Raises:
+      TypeError: If a leaf is not float or complex.
 
     >>> print(clipx.all_finite([jnp.array([3e38, 3e38])]), clipx.all_finite([jnp.nan]))
     True False
@@ -75,6 +112,20 @@ def clip_grad_norm(
     Give `norm` to clip several trees by their joint norm. If it is NaN or inf, the tree is left as
     it is. A joint norm can be past the largest float for finite trees; to clip those too, pass
     them together as one tuple.
+
+    Args:
+      tree: Any tree of float or complex arrays.
+      max_norm: A positive number or a traced value.
+      ord: The order of the norm: any p >= 1, or `inf`.
+      norm: The norm to clip by, instead of that of `tree`.
+      mask: As in `optax.masked`. Leaves left out are neither measured nor changed.
+      specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
+
+    Returns:
+      The clipped tree, and the norm before clipping.
+
+    Raises:
+      ValueError: If `max_norm` is not positive, or `norm` is negative.
 
     >>> first, second = jnp.array([3.0]), jnp.array([4.0])
     >>> joint = clipx.global_norm((first, second))

@@ -30,6 +30,18 @@ def clip_per_example(
 
     Clipping alone is not differential privacy, and the metrics are not private: see jax_privacy.
 
+    Args:
+      max_norm: A positive number, a traced value or a schedule. `inf` turns the clip off.
+      name: The prefix of the metric keys.
+      mask: The leaves to measure and clip.
+      specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the per-example gradient.
+
+    Returns:
+      A transformation to chain before `guard(optimizer, clip=None)`.
+
+    Raises:
+      ValueError: If the gradients do not all have one more leading axis than the parameters.
+
     >>> tx = clipx.clip_per_example(2.5)
     >>> grads = jnp.array([[3.0, 4.0], [jnp.nan, 1e6]])
     >>> mean, state = tx.update(grads, tx.init(jnp.zeros(2)))

@@ -42,6 +42,12 @@ def zclip(
       mask: Leaves left out are neither measured nor changed.
       specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
 
+    Returns:
+      A transformation to chain before an optimizer, or to pass to `guard` as `clip`.
+
+    Raises:
+      ValueError: If a setting is out of range, or `update` is given another tree than `init` was.
+
     >>> tx = clipx.zclip(warmup=4)
     >>> state = tx.init(jnp.zeros(()))
     >>> for norm in (1.0, 1.2, 0.8, 1.0, 1.1, 5.0):

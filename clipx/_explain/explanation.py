@@ -204,13 +204,11 @@ def _bad_operation(problem: Problem, origin: Origin, phase: str) -> Explanation:
     later = source.line_of(origin.turned_nan) if origin.turned_nan else None
     facts = [
         ("Cause", cause),
-        ("Line", f"{line.filename}:{line.lineno}\n{line.code}" if line else "none outside JAX"),
+        ("Line", str(line) if line else "none outside JAX"),
         ("Operands", site.operands and f"{site.operands}{f' of `{name}`' * (operation != name)}"),
         (
             "Became NaN",
-            f"{later.filename}:{later.lineno}\n{later.code}"
-            if later and (not line or later[:2] != line[:2])
-            else "",
+            str(later) if later and (not line or later[:2] != line[:2]) else "",
         ),
         ("Layer", f"{'in or after ' * (not scope)}{quoted(layer)}" if layer else ""),
         ("Iteration", ", ".join(map(str, site.iterations))),

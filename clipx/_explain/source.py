@@ -24,9 +24,10 @@ class Line(NamedTuple):
     lineno: int
     called: str  # The library function that the line calls, or "".
 
-    @property
-    def code(self) -> str:
-        return linecache.getline(self.filename, self.lineno).strip()
+    def __str__(self) -> str:
+        path, here = pathlib.Path(self.filename), pathlib.Path.cwd()
+        shown = path.relative_to(here) if path.is_relative_to(here) else path
+        return f"{shown}:{self.lineno}\n{linecache.getline(self.filename, self.lineno).strip()}"
 
 
 def _frames(eqn: Any) -> list[Any]:

@@ -56,12 +56,20 @@ def raise_if_nonfinite(state: PyTree, params: PyTree = None, *, tolerate: int = 
 
     It makes one transfer, so call it as seldom as you like: a run that ended since the last call
     still counts, until `reset_metrics`. An overflow under `dynamic_loss_scale` counts only at
-    `min_scale`, or with a non-finite loss. Raises `ValueError` if nothing in `state` checks
-    finiteness.
+    `min_scale`, or with a non-finite loss.
 
     It also raises, whatever `tolerate` is, if the weights or the protected optimizer's state hold
     NaN or Inf. They are reduced on the device. Pass the current `params` to have the weights
     checked and the leaves named.
+
+    Args:
+      state: An optimizer state, or anything that holds one.
+      params: The current parameters.
+      tolerate: The longest streak of bad steps that raises nothing.
+
+    Raises:
+      NonFiniteGradientError: For the first run that failed. Its message names the others.
+      ValueError: If nothing in `state` checks finiteness.
 
     >>> tx = clipx.guard(optax.sgd(0.1))
     >>> params = {"w": jnp.zeros(1), "b": jnp.zeros(1)}

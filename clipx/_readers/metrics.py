@@ -31,6 +31,12 @@ def metrics(state: PyTree, params: PyTree = None, *, stacked: PyTree = None) -> 
         those that the record does not cover read NaN or False.
       stacked: Only needed inside `jit`, with `params`, if a transformation was given `stacked`.
 
+    Returns:
+      A dict from each metric key to its latest value.
+
+    Raises:
+      ValueError: If `params` is not the tree that was given to `init`.
+
     >>> tx = clipx.clip_by_global_norm(1.0)
     >>> sorted(clipx.metrics(tx.init(jnp.zeros(2))))[:3]
     ['clip/clip_rate', 'clip/clipped', 'clip/clipped_norm']
@@ -60,8 +66,16 @@ def metrics(state: PyTree, params: PyTree = None, *, stacked: PyTree = None) -> 
 def was_skipped(state: PyTree) -> Array:
     """Whether the last `update` was refused, so that batch statistics can be held back too.
 
-    A micro-step that `accumulate` only stored does not count as refused. Raises `ValueError` if
-    nothing in `state` can skip.
+    A micro-step that `accumulate` only stored does not count as refused.
+
+    Args:
+      state: An optimizer state, or anything that holds one.
+
+    Returns:
+      A bool on the device.
+
+    Raises:
+      ValueError: If nothing in `state` can skip.
 
     >>> tx = clipx.guard(optax.sgd(0.1))
     >>> _, state = tx.update(jnp.array([jnp.inf]), tx.init(jnp.zeros(1)))
@@ -86,6 +100,15 @@ def reset_metrics(state: PyTree) -> PyTree:
 
     It returns a new state. For an `nnx.Optimizer`, write that back with
     `nnx.update(optimizer, clipx.reset_metrics(nnx.state(optimizer)))`.
+
+    Args:
+      state: An optimizer state, or anything that holds one.
+
+    Returns:
+      A new state.
+
+    Raises:
+      ValueError: If `state` holds a record from a later release.
 
     >>> tx = clipx.check_finite()
     >>> _, state = tx.update(jnp.array([jnp.nan]), tx.init(jnp.zeros(1)))

@@ -29,6 +29,12 @@ def wrap_state(state: PyTree, into: PyTree, *, step: int = 0) -> PyTree:
       into: A fresh state of the new optimizer, from its `init`.
       step: The number of steps so far, which clipx's own schedules and messages count from.
 
+    Returns:
+      A state for the new optimizer.
+
+    Raises:
+      ValueError: If an array of the optimizer finds no place.
+
     >>> params, adam = jnp.zeros(2), optax.adam(0.1)
     >>> _, plain = adam.update(jnp.ones(2), adam.init(params))
     >>> state = clipx.wrap_state(plain, clipx.guard(adam).init(params), step=1)
@@ -46,7 +52,17 @@ def wrap_state(state: PyTree, into: PyTree, *, step: int = 0) -> PyTree:
 def unwrap_state(state: PyTree, like: PyTree) -> PyTree:
     """Takes clipx off a run: the moments and counts of `state`, in the structure of `like`.
 
-    `like` is a fresh state of the plain optimizer. An open accumulation window is left behind.
+    An open accumulation window is left behind.
+
+    Args:
+      state: The optimizer state of the run, with or without its types.
+      like: A fresh state of the plain optimizer.
+
+    Returns:
+      A state for the plain optimizer.
+
+    Raises:
+      ValueError: If an array of the optimizer finds no place.
 
     >>> params, adam = jnp.zeros(2), optax.adam(0.1)
     >>> tx = clipx.guard(adam)

@@ -47,6 +47,12 @@ def accumulate(
       name: The prefix of the metric keys.
       specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient. `inner` inherits it.
 
+    Returns:
+      An optimizer to use in place of `inner`.
+
+    Raises:
+      ValueError: If `every` is below 1, or `inner` keeps a batch.
+
     >>> tx = clipx.accumulate(optax.identity(), 2)
     >>> state = tx.init(jnp.zeros(2))
     >>> for grads in ([1.0, 2.0], [3.0, 4.0]):
@@ -128,6 +134,15 @@ def accumulate(
 
 def reset_accumulation(state: PyTree) -> PyTree:
     """`state` with the open window of every `accumulate` dropped. Works inside `jit`.
+
+    Args:
+      state: An optimizer state, or anything that holds one.
+
+    Returns:
+      A new state.
+
+    Raises:
+      ValueError: If `state` holds no `accumulate`.
 
     >>> tx = clipx.accumulate(optax.identity(), 2)
     >>> _, state = tx.update(jnp.ones(1), tx.init(jnp.zeros(1)))

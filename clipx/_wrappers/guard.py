@@ -46,6 +46,12 @@ def guard(
       stacked: A mask of the leaves whose first axis counts layers. A given clip inherits it.
       specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient. Inherited too.
 
+    Returns:
+      An optimizer to use in place of `inner`.
+
+    Raises:
+      ValueError: If a setting is out of range, or `inner` holds a loss scale or an `autopilot`.
+
     >>> tx = clipx.guard(optax.sgd(1.0), clip=2.5)
     >>> grads = jnp.array([3.0, 4.0])
     >>> updates, state = tx.update(grads, tx.init(grads))

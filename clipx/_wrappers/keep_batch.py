@@ -27,8 +27,8 @@ def keep_batch(inner: Optimizer, like: PyTree, *, specs: PyTree = None) -> Trans
 
     Args:
       inner: An optimizer that can refuse a step, such as `guard` or `autopilot`.
-      like: An example batch, or its `jax.ShapeDtypeStruct`s. It may hold a PRNG key. Stored arrays
-        are split over devices as these are.
+      like: An example batch, or its shapes as `jax.ShapeDtypeStruct`. It may hold a PRNG key.
+        Stored arrays are split over devices as these are.
       specs: Around an accumulation inside `shard_map` or `pmap`, the gradient's PartitionSpecs.
 
     Returns:

@@ -45,6 +45,23 @@ def dynamic_loss_scale(
     `inner` gets gradients and parameters in float32 or wider, and its state is created that wide.
     No other skip may be outside this one.
 
+    Args:
+      inner: The optimizer to protect.
+      initial: The first scale.
+      interval: The number of finite steps after which the scale doubles.
+      min_scale: The least scale.
+      name: The prefix of the metric keys.
+      mask: The leaves to unscale and check.
+      stacked: A mask of the leaves whose first axis counts layers. Each layer then counts as a
+        leaf.
+      specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
+
+    Returns:
+      An optimizer to use in place of `inner`.
+
+    Raises:
+      ValueError: If a setting is out of range, or `inner` holds another loss scale.
+
     >>> tx = clipx.dynamic_loss_scale(optax.identity(), initial=1024.0)
     >>> weights = jnp.ones(1, jnp.float16)
     >>> state = tx.init(weights)
@@ -85,6 +102,20 @@ def scale_loss(loss: ArrayLike, state: PyTree) -> Array:
     """`loss` times the current scale, in float32 or wider so that the product cannot overflow.
 
     `state` is the optimizer state, or anything that holds it. See `dynamic_loss_scale`.
+
+    Args:
+      loss: The unscaled loss.
+      state: An optimizer state, or anything that holds one.
+
+    Returns:
+      The value to differentiate.
+
+    Raises:
+      ValueError: If `state` does not hold exactly one loss scale.
+
+    >>> state = clipx.dynamic_loss_scale(optax.sgd(0.1), initial=8.0).init(jnp.zeros(1))
+    >>> print(clipx.scale_loss(0.5, state))
+    4.0
     """
     records = walk(find_records(state))
     scales = [found.scale for found in records if found.kind == "dynamic_loss_scale"]

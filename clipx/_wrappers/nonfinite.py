@@ -30,6 +30,21 @@ def skip_nonfinite(
     `inner` then runs twice, first as a trial. The state's layout stays the same, so it can be
     turned on when resuming.
 
+    Args:
+      inner: The optimizer to protect.
+      check_updates: Whether to check what `inner` makes as well.
+      name: The prefix of the metric keys.
+      mask: The leaves to measure. A skip zeroes the updates of all leaves.
+      stacked: A mask of the leaves whose first axis counts layers. Each layer then counts as a
+        leaf.
+      specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
+
+    Returns:
+      An optimizer to use in place of `inner`.
+
+    Raises:
+      ValueError: If the state of `inner` cannot be held back, or holds a loss scale.
+
     >>> tx = clipx.skip_nonfinite(optax.adam(0.1))
     >>> updates, state = tx.update(jnp.array([jnp.nan, 1.0]), tx.init(jnp.zeros(2)))
     >>> print(updates, optax.tree.get(state, "count"))

@@ -28,6 +28,20 @@ def report_norms(
     `params`. Placed after the optimizer, that is the size of the step relative to the weights. A
     zero norm has ratio 0, and any other over a zero parameter has ratio inf.
 
+    Args:
+      relative: Whether to record the ratios to the parameters' norms too.
+      name: The prefix of the metric keys.
+      mask: As in `optax.masked`. Leaves left out are neither measured nor changed.
+      stacked: A mask of the leaves whose first axis counts layers. Each layer then counts as a
+        leaf.
+      specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
+
+    Returns:
+      A transformation to read with `metrics` or `summary`.
+
+    Raises:
+      ValueError: If `update` is given another tree than `init` was.
+
     >>> tx = clipx.report_norms()
     >>> grads = {"w": jnp.array([3.0, 4.0])}
     >>> _, state = tx.update(grads, tx.init(grads))
@@ -65,6 +79,19 @@ def check_finite(
     """Records which steps and leaves held NaN or Inf. Updates pass through untouched.
 
     It protects nothing: `skip_nonfinite` does. Read it with `metrics` or `raise_if_nonfinite`.
+
+    Args:
+      name: The prefix of the metric keys.
+      mask: As in `optax.masked`. Leaves left out are neither measured nor changed.
+      stacked: A mask of the leaves whose first axis counts layers. Each layer then counts as a
+        leaf.
+      specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
+
+    Returns:
+      A transformation to read with `metrics` or `summary`.
+
+    Raises:
+      ValueError: If `update` is given another tree than `init` was.
 
     >>> tx = clipx.check_finite()
     >>> _, state = tx.update(jnp.array([jnp.nan]), tx.init(jnp.zeros(1)))

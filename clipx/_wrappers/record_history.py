@@ -20,6 +20,16 @@ def record_history(inner: Optimizer, steps: int) -> Transformation:
     It takes 4 bytes per step for each scalar and each per-leaf value. More than 10,000,000 steps
     or 4 GiB is refused. Read it with `history`, `summary` or `clipx.plot`.
 
+    Args:
+      inner: Any optimizer or transformation that holds clipx's.
+      steps: How many steps to keep.
+
+    Returns:
+      An optimizer to use in place of `inner`.
+
+    Raises:
+      ValueError: If `inner` records no metrics, or the history would be too large.
+
     >>> tx = clipx.record_history(clipx.report_norms(), 2)
     >>> state = tx.init(jnp.zeros(()))
     >>> for value in (1.0, 2.0, 3.0):

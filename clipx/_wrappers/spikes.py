@@ -42,6 +42,22 @@ def skip_spikes(
     reaches `max(3, window // 4)`, the spikes are taken for the new normal: the window is emptied
     and fills again, and `summary` says when.
 
+    Args:
+      inner: The optimizer to protect.
+      window: How many steps the mean and the deviation are taken over.
+      sigma: How many deviations above the mean a spike lies.
+      name: The prefix of the metric keys.
+      mask: The leaves to measure. A skip zeroes the updates of all leaves.
+      stacked: A mask of the leaves whose first axis counts layers. Each layer then counts as a
+        leaf.
+      specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
+
+    Returns:
+      An optimizer to use in place of `inner`.
+
+    Raises:
+      ValueError: If a setting is out of range, or `update` is given another tree than `init` was.
+
     >>> tx = clipx.skip_spikes(optax.identity(), window=4)
     >>> state = tx.init(jnp.zeros(()))
     >>> for norm in (1.0, 1.5, 50.0):

@@ -94,6 +94,9 @@ def check_health(
     Returns:
       A transformation to read with `is_healthy`, `raise_if_unhealthy` or `summary`.
 
+    Raises:
+      ValueError: If `update` is given another tree than `init` was.
+
     >>> tx = clipx.check_health()
     >>> state, update = tx.init(jnp.zeros(1)), jax.jit(tx.update)
     >>> for loss in [1.0] * 30 + [50.0] * 15:
