@@ -5,7 +5,7 @@ PINS ?=
 ARGS ?=
 RUN = $(VENV)/bin/python
 
-.PHONY: demo quick test lint bench bench-torch bench-tpu bench-gpu-compile bench-accelerator bench-failures bench-explain compare notebooks
+.PHONY: demo quick test lint docs bench bench-torch bench-tpu bench-gpu-compile bench-accelerator bench-failures bench-explain compare notebooks
 
 demo: $(VENV)/.examples
 	$(RUN) examples/train_lm.py $(ARGS)
@@ -20,6 +20,10 @@ lint: $(VENV)/.lint
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+
+docs: $(VENV)/.docs
+	$(RUN) -m sphinx -q -E -W --keep-going -c docs . build/site
+	@echo "The manual is at build/site/index.html"
 
 bench: $(VENV)/.examples
 	$(RUN) benchmarks/speed.py $(ARGS)

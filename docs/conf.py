@@ -1,0 +1,49 @@
+"""Builds the manual from the repository's root, so that its links also work in a clone."""
+
+import pathlib
+import shutil
+
+import clipx
+
+project, release = "clipx", clipx.__version__
+extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+root_doc = "README"
+include_patterns = ["*.md", "docs/*.md", "notebooks/*.ipynb", "benchmarks/results/*.md"]
+default_role = "code"
+myst_heading_anchors = 3
+nb_execution_mode = "off"  # The tests run the notebooks, which are saved with their outputs.
+autodoc_typehints = "none"
+napoleon_use_ivar = True
+html_theme, html_title = "furo", f"clipx {release}"
+html_copy_source = False
+
+SECTIONS = {
+    "Guides": [
+        *(f"docs/{page}" for page in ("concepts", "frameworks", "recovery", "debugging", "order")),
+        *(f"docs/{page}" for page in ("devices", "checkpoints", "moving", "choosing", "examples")),
+    ],
+    "Notebooks": ["notebooks/*"],
+    "Reference": ["docs/api", "docs/metrics", "docs/methods", "docs/performance", "CHANGELOG"],
+    "Full results": ["benchmarks/results/*"],
+    "Development": ["docs/architecture", "CONTRIBUTING"],
+}
+
+
+def add_contents(app, name, source):
+    """The README is the front page, and must stay plain Markdown."""
+    if name == root_doc:
+        for caption, pages in SECTIONS.items():
+            options = f":hidden:\n:glob:\n:caption: {caption}\n\n"
+            source[0] += "\n```{toctree}\n" + options + "\n".join(pages) + "\n```\n"
+
+
+def add_index(app, error):
+    if error is None:
+        shutil.copy(
+            pathlib.Path(app.outdir) / "README.html", pathlib.Path(app.outdir) / "index.html"
+        )
+
+
+def setup(app):
+    app.connect("source-read", add_contents)
+    app.connect("build-finished", add_index)
