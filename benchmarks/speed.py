@@ -221,8 +221,12 @@ def train_step(_: Model, rounds: int) -> None:
         return Contender(run)
 
     txs = trio() | {"autopilot": clipx.autopilot(ADAMW)}
+    txs["optax clip alone"] = optax.chain(optax.clip_by_global_norm(1.0), ADAMW)
+    txs["autopilot(keep=)"] = clipx.autopilot(ADAMW, keep=batches[0])
     contenders = {name: contender(tx) for name, tx in txs.items()}
-    table("Fifty train steps of the demo's transformer", contenders, rounds // 3, "bare")
+    table(
+        "Fifty train steps of the demo's transformer", contenders, rounds // 3, "bare", "autopilot"
+    )
 
 
 @suite

@@ -101,5 +101,5 @@ class Trainer:
     ) -> tuple[nnx.State, optax.OptState, jax.Array]:
         """`fault` multiplies the loss: 1 on a healthy step, large for a spike, or NaN."""
         loss, grads = jax.value_and_grad(lambda p: fault * self.loss(p, batch))(params)
-        updates, state = self.tx.update(grads, state, params, value=loss)
+        updates, state = self.tx.update(grads, state, params, value=loss, batch=batch)
         return optax.apply_updates(params, updates), state, loss
