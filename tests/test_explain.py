@@ -222,3 +222,12 @@ def test_misuse():
     gone.delete()
     with pytest.raises(ValueError, match="donated"):
         clipx.explain(jnp.vdot, gone, X)
+
+
+@pytest.mark.parametrize(
+    ("power", "value", "advice"), [(2, 1e20, "overflowed"), (-2, 0, "divisor")]
+)
+def test_a_power_gets_the_advice_of_its_sign(power, value, advice):
+    assert advice in str(
+        clipx.explain(lambda w, x: (w * x**power).sum(), W[0], edited(X, 1, value))
+    )

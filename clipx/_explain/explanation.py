@@ -193,7 +193,14 @@ def _bad_operation(problem: Problem, origin: Origin, phase: str) -> Explanation:
 
     scope = source.scope_of(site)
     layer = scope or (_module(site.near) if site.near and site.near != "root" else None)
-    cure = remedy(origin, operation, str(eqn.outvars[0].aval.dtype), backward=phase == "backward")
+    # A negative power divides, and a positive one can only overflow.
+    divides = name == "integer_pow" and eqn.params["y"] < 0
+    cure = remedy(
+        origin,
+        "div" if divides else operation,
+        str(eqn.outvars[0].aval.dtype),
+        backward=phase == "backward",
+    )
     sizes = [_largest(x) for x in problem.arrays[: problem.weights]]
     if max(sizes) >= _BLOWN_UP and not origin.meant:
         leaf = quoted(problem.names[int(np.argmax(sizes))][1])

@@ -36,7 +36,7 @@ def remedy(origin: Origin, operation: str, dtype: str, *, backward: bool) -> str
         return (
             "The matrix is singular or not positive definite. Add a small multiple of the identity."
         )
-    if operation in ("div", "integer_pow") and not (overflow and dtype == "float16"):
+    if operation == "div" and not (overflow and dtype == "float16"):
         return f"Keep the divisor away from zero, as in `x / maximum(count, 1)`.{masked}"
     if overflow and dtype in ("float16", "float8_e5m2"):
         return f"The result is past the range of {dtype}. Compute this part in float32 or bfloat16."

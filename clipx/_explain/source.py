@@ -27,7 +27,13 @@ class Line(NamedTuple):
     def __str__(self) -> str:
         path, here = pathlib.Path(self.filename), pathlib.Path.cwd()
         shown = path.relative_to(here) if path.is_relative_to(here) else path
-        return f"{shown}:{self.lineno}\n{linecache.getline(self.filename, self.lineno).strip()}"
+        # The file of a notebook cell is a temporary one, whose name says nothing.
+        place = (
+            f"line {self.lineno} of a cell"
+            if path.parent.name.startswith("ipykernel")
+            else f"{shown}:{self.lineno}"
+        )
+        return f"{place}\n{linecache.getline(self.filename, self.lineno).strip()}"
 
 
 def _frames(eqn: Any) -> list[Any]:
