@@ -11,7 +11,13 @@ pytestmark = [pytest.mark.programs, pytest.mark.notebooks]
 # What each notebook must show when it runs.
 SHOWS = {
     "1_tour": ["clipx [0.6 0.8]", "from step 250"],
-    "2_debugging": ["Non-finite gradients", "Growth before step", "Held-out loss: 0.0"],
+    "2_debugging": [
+        "Non-finite gradients",
+        "Growth before step",
+        "of a cell",
+        "recovered",
+        "Held-out loss: 0.0",
+    ],
     "3_fixed_or_adaptive": ["zclip        error 0.0"],
 }
 every = pytest.mark.parametrize(
