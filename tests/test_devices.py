@@ -23,7 +23,9 @@ def test_a_nan_in_one_process_makes_both_skip():
         address = f"127.0.0.1:{probe.getsockname()[1]}"
 
     def worker(index):
-        done = python(FOLDER / "worker.py", address, index, JAX_PLATFORMS="cpu")
+        # With a warm compilation cache, the two processes were seen to hang on jax 0.12.
+        settings = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+        done = python(FOLDER / "worker.py", address, index, **settings)
         return json.loads(done.stdout.splitlines()[-1])
 
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
