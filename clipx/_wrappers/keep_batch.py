@@ -13,7 +13,7 @@ from clipx._core.scope import Scope
 from clipx._core.soundness import any_of
 from clipx._record import State
 from clipx._record.batches import as_stored
-from clipx._record.find import accumulates, find_records, walk, with_reached
+from clipx._record.find import accumulates, find_records, refused, walk
 from clipx._record.write import Recorder, increment, revise
 
 _NO_LEAVES = Scope().of_params(())
@@ -69,13 +69,13 @@ def keep_batch(inner: Optimizer, like: PyTree, *, specs: PyTree = None) -> Trans
         record, statistics, inner_state = recorder.open(state, _NO_LEAVES)
         batch = _checked(extra.get("batch"), statistics["batch"])
         result, inner_state = wrapped.update(updates, inner_state, params, **extra)
-        records = list(with_reached(find_records(inner_state)))
-        routine = any_of([found.meaning.routine(found) for found, _ in records])
-        bad = any_of(
-            [reached & ~found.reached_inner() for found, reached in records if found.skips]
+        roots = find_records(inner_state)
+        routine, bad = (
+            any_of([found.meaning.routine(found) for found in walk(roots)]),
+            refused(roots),
         )
         # A bad micro-batch is refused only when its window closes, so the incident lasts till then.
-        waits = any_of([found.meaning.window_open(found) for found, _ in records])
+        waits = any_of([found.meaning.window_open(found) for found in walk(roots)])
         if accumulates(inner_state):
             norms = measure(
                 Scope(jax.tree.map(dtypes.is_inexact, updates), False, specs).of_updates(updates)
