@@ -1,14 +1,17 @@
 """Choosing between arrays by one flag. Multiplying by the flag would not do: 0 * NaN is NaN."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from clipx._base import dtypes, mesh, platform
-from clipx._base.types import Array, PyTree
+from clipx._base.types import Array, PyTree, is_traced
+
+T = TypeVar("T")
 
 
 @jax.jit
@@ -90,25 +93,20 @@ def sum_both(first: Array, second: Array) -> Array:
     return plain(first, second)
 
 
-def overwritten(old: Array, new: Array, taken: Array) -> Array:
-    """`new`, for a branch of a conditional that runs only if `taken` and whose other keeps `old`.
+def seldom(flag: Array, taken: Callable[..., T], other: Callable[..., T], *args: Any) -> T:
+    """`lax.cond`, for a branch `taken` that may rewrite arrays which `other` passes on unchanged.
 
-    XLA for a GPU gives such a result a buffer of its own, and copies `old` into it on every other
-    step (seen on jax 0.12). It shares the buffer if the branch visibly writes into `old`, at places
-    that it cannot foresee. `make bench-gpu-compile` shows scratch memory without this.
+    XLA updates such arrays in place for one order of the branches only, and that order is not the
+    same on a GPU as on a CPU (seen on jax 0.12). With the other, it copies them on every step,
+    which `make bench-gpu-compile` and the `accumulation` benchmark show as scratch memory.
     """
-
-    def in_two_parts(old: Array, new: Array, taken: Array) -> Array:
-        one = taken.astype(jnp.int32)
-        rest = jax.lax.dynamic_update_slice_in_dim(old, new[1:], one, 0)
-        return jax.lax.dynamic_update_slice_in_dim(rest, new[:1], one - 1, 0)
-
-    if not (
-        new.ndim
-        and len(new) > 1
-        and dtypes.is_inexact(new)
-        and jax.device_count() == 1
-        and mesh.is_local([old, new])
-    ):
-        return new
-    return platform.choose(old, new, taken, cuda=in_two_parts, other=lambda _, new, __: new)
+    if not is_traced(flag):
+        # Outside `jit`, `lax.cond` would compile its branches again on every call.
+        return taken(*args) if flag else other(*args)
+    traced_once = jax.jit(taken)
+    return platform.choose(
+        flag,
+        *args,
+        cuda=lambda flag, *args: jax.lax.cond(~flag, other, traced_once, *args),
+        other=lambda flag, *args: jax.lax.cond(flag, traced_once, other, *args),
+    )

@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import lax
 
 from clipx._base import dtypes, mesh, validate
 from clipx._base.paths import Path, flatten_with_paths, is_hole
 from clipx._base.types import Array, Optimizer, PyTree, Transformation, is_traced
 from clipx._core.gate import SelfGating, cast_like, gate
 from clipx._core.scope import Leaves, Scope
-from clipx._core.select import overwritten, zero_unless
+from clipx._core.select import seldom, zero_unless
 from clipx._record import State
 from clipx._record.fields import Fields
 from clipx._record.find import RecordView, find_records, holds, is_entry, rewrite, walk
@@ -243,20 +242,18 @@ def _apply_if(
     if any(map(mesh.unreduced_axes, means)):
         # The devices add up their shares inside the conditional, and so only once a window.
         nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(traced_once, means, state)[0])
-        updates, state = lax.cond(emits, traced_once, lambda _, same: (nothing, same), means, state)
+        updates, state = seldom(emits, traced_once, lambda _, same: (nothing, same), means, state)
         return updates, means, state
     if structure != leaves.structure or not all(map(_fits_in, means, leaves.pick(shapes))):
         updates, state = gate(emits, inner, gradient(means), state, params, extra)
         return updates, means, state
 
     def apply(means: list[Array], state: PyTree) -> tuple[list[Array], PyTree]:
-        updates, new_state = traced_once(means, state)
-        state = jax.tree.map(lambda x, y: overwritten(jnp.asarray(x), y, emits), state, new_state)
+        updates, state = traced_once(means, state)
         pairs = zip(leaves.pick(flatten_with_paths(updates)[1]), means, strict=True)
-        return [overwritten(mean, x.astype(mean.dtype), emits) for x, mean in pairs], state
+        return [x.astype(mean.dtype) for x, mean in pairs], state
 
-    if is_traced(emits):
-        means, state = lax.cond(emits, apply, lambda *same: same, means, state)
+    means, state = seldom(emits, apply, lambda *same: same, means, state)
     values = [x.astype(like.dtype) for x, like in zip(means, leaves.pick(shapes), strict=True)]
     return leaves.replace(zero_unless(emits, values)), means, state
 

@@ -1,7 +1,6 @@
 """One copy of the weights and of the inner optimizer's state, and the ways to and from it."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,10 +9,10 @@ import numpy as np
 from jax import lax
 
 from clipx._base import dtypes, mesh, platform
-from clipx._base.types import Array, PyTree, is_traced
+from clipx._base.types import Array, PyTree
 from clipx._core.measure import row_norms
 from clipx._core.scope import Leaves
-from clipx._core.select import count_either, overwritten, sum_both
+from clipx._core.select import count_either, seldom, sum_both
 from clipx._core.soundness import any_of, spoils_state
 from clipx._record import State
 from clipx._wrappers.pilot.policy import Look, Orders
@@ -81,7 +80,7 @@ class Snapshot:
             return Look(*jnp.zeros(3, jnp.float32), *jnp.zeros(2, bool))
 
         buffers = self._weights, self._moments
-        return _branch(wanted, read, skip, gradient.values, weights, self._live_part, buffers)
+        return seldom(wanted, read, skip, gradient.values, weights, self._live_part, buffers)
 
     def obey(self, orders: Orders, weights: list[Array]) -> None:
         """Changes the buffers and the inner state. `jump` then gives the change of the weights."""
@@ -99,13 +98,13 @@ class Snapshot:
 
         def restore(live: list[Array]) -> list[Array]:
             pairs = zip(live, self._loaded(self._moments), strict=True)
-            return [overwritten(x, _like(copy, x), restores) for x, copy in pairs]
+            return [_like(copy, x) for x, copy in pairs]
 
         # Each conditional writes one set of arrays, which lets XLA update them in place.
         written = orders.saves | orders.swaps | orders.adopts
-        self._weights = _branch(written, keep_weights, _same, self._weights)
-        self._moments = _branch(orders.saves, keep_moments, _same, self._moments)
-        restored = _branch(restores, restore, _same, self._live_part)
+        self._weights = seldom(written, keep_weights, _same, self._weights)
+        self._moments = seldom(orders.saves, keep_moments, _same, self._moments)
+        restored = seldom(restores, restore, _same, self._live_part)
         for place, x in zip(self._places, restored, strict=True):
             self._live[place] = x
 
@@ -120,7 +119,7 @@ class Snapshot:
             )
 
         # On the device, reading the buffer on every step is cheaper than storing the updates.
-        return _branch(moves, move, _same, updates) if self._offload else move(updates)
+        return seldom(moves, move, _same, updates) if self._offload else move(updates)
 
     @property
     def _live_part(self) -> list[Array]:
@@ -207,10 +206,3 @@ def _stored(x: Array, offload: bool) -> Array:
 
 def _same(values: Any) -> Any:
     return values
-
-
-def _branch(flag: Array, taken: Callable[..., Any], other: Callable[..., Any], *args: Any) -> Any:
-    """`lax.cond`, which outside `jit` would compile its branches again on every call."""
-    if is_traced(flag):
-        return lax.cond(flag, taken, other, *args)
-    return taken(*args) if flag else other(*args)
