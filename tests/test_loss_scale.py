@@ -121,3 +121,18 @@ def test_two_leaves_that_are_one_array():
     trace = tx.init(params).inner_state.trace
     assert (trace["a"].dtype, trace["b"].dtype) == (jnp.float32, jnp.float16)
     assert jax.eval_shape(lambda: trace) == jax.eval_shape(tx.init, params).inner_state.trace
+
+
+@pytest.mark.parametrize(
+    ("inner", "expected", "counter"),
+    [
+        (clipx.autopilot(optax.scale(6e4), None), [0, 6e4], "pilot/bad_updates"),
+        (clipx.guard(optax.scale(6e4), None, check_updates=True), [0, 0], "finite/bad_steps"),
+    ],
+    ids=["autopilot", "check_updates"],
+)
+def test_checks_inside_know_the_range_of_the_real_weights(inner, expected, counter):
+    tx = clipx.dynamic_loss_scale(clipx.accumulate(inner, 1), initial=1.0)
+    updates, state = once(tx, array([1, 1], jnp.float16), array([6e4, 0], jnp.float16))
+    assert_close(updates, expected)
+    assert clipx.metrics(state)[counter] == 1

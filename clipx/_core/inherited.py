@@ -1,4 +1,4 @@
-"""The `specs` and `stacked` that a wrapper hands down to whatever runs inside it.
+"""What a wrapper hands down to whatever runs inside it: `specs`, `stacked`, the weights' dtypes.
 
 optax passes nothing from a wrapper to an inner `init`, so they travel in a context. That context
 is part of the key of `jit`'s cache, so a function traced under one setting is not reused under
@@ -13,6 +13,8 @@ import jax
 import numpy as np
 
 from clipx._base import mesh
+from clipx._base.paths import flatten_with_paths, leaf_names, trained_part
+from clipx._base.types import PyTree
 
 
 class _Entry(NamedTuple):
@@ -44,6 +46,27 @@ def handing_down(
         }
     with _context(tables or None):
         yield
+
+
+def noting_dtypes(params: PyTree) -> contextlib.AbstractContextManager[None]:
+    """For a wrapper that widens `params`, so that checks inside it know when a weight overflows."""
+    paths, flat, _ = flatten_with_paths(trained_part(params))
+    kinds = [getattr(x, "dtype", None) for x in flat]
+    return handing_down({"dtype": (leaf_names(paths), flat, kinds)})
+
+
+def as_stored(params: PyTree) -> PyTree:
+    """The trained part of `params`, in the dtypes that it had before a wrapper widened it."""
+    table = (_context.value or {}).get("dtype", {})
+    paths, flat, structure = flatten_with_paths(trained_part(params))
+
+    def narrowed(name: str, x: Any) -> Any:
+        entry = table.get(name)
+        if entry is None or not isinstance(x, jax.Array) or entry.shape != x.shape:
+            return x
+        return x.astype(x.dtype if entry.setting is None else entry.setting)
+
+    return jax.tree.unflatten(structure, map(narrowed, leaf_names(paths), flat))
 
 
 def is_set(argument: str) -> bool:

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from clipx._base import dtypes
-from clipx._base.paths import flatten_with_paths, trained_part
+from clipx._base.paths import flatten_with_paths
 from clipx._base.types import Array, PyTree
+from clipx._core.inherited import as_stored
 from clipx._core.select import count_either
 
 
@@ -26,7 +27,7 @@ def spoils_weights(updates: PyTree, params: PyTree) -> Array:
 def weights_beside(updates: PyTree, params: PyTree) -> list[Any]:
     """For each leaf of `updates`, the weight that it will be added to, or None."""
     table = dict(zip(*flatten_with_paths(params)[:2], strict=True))
-    table |= dict(zip(*flatten_with_paths(trained_part(params))[:2], strict=True))
+    table |= dict(zip(*flatten_with_paths(as_stored(params))[:2], strict=True))
     paths, flat, _ = flatten_with_paths(updates, is_leaf=lambda _: False)
     found = [table.get(path) for path in paths]
     return [

@@ -1,5 +1,6 @@
 """The skeleton of every wrapper that can refuse a step. A new skip only supplies its judge."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Mapping
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from clipx._base import validate
 from clipx._base.types import Array, Optimizer, PyTree, Transformation
 from clipx._core.gate import gate
+from clipx._core.inherited import noting_dtypes
 from clipx._core.measure import measure, offering
 from clipx._core.norms import Norms
 from clipx._core.scope import Leaves, Scope
@@ -107,7 +109,8 @@ def skip_transformation(
         given = None if params is None else inner_params(params)
 
         def run(ok: Array) -> tuple[PyTree, PyTree]:
-            return run_if(ok, wrapped, scope, updates, norms, inner_state, given, extra)
+            with contextlib.nullcontext() if given is params else noting_dtypes(params):
+                return run_if(ok, wrapped, scope, updates, norms, inner_state, given, extra)
 
         ok, new_record = verdict.accepted, verdict.record
         if getattr(wrapped, "screens", False):

@@ -12,6 +12,7 @@ from clipx._base import dtypes, mesh
 from clipx._base.paths import flatten_with_paths
 from clipx._base.types import Array, PyTree, Transformation
 from clipx._clips.base import limit_at
+from clipx._core.inherited import as_stored
 from clipx._core.measure import measure
 from clipx._core.packing import computed_once, pack, unpack
 from clipx._core.scope import Leaves, Scope
@@ -186,7 +187,9 @@ class Pilot:
         if structure != leaves.structure:
             raise ValueError(f"{self.caller} needs updates that are shaped like the gradient.")
         values = leaves.pick(flat)
-        weights = [None] * len(values) if params is None else leaves.matching(params, self.caller)
+        weights: list[Any] = [None] * len(values)
+        if params is not None:
+            weights = leaves.matching(as_stored(params), self.caller)
         if plan is not None:
             values = [_scaled(x, w, plan.rate) for x, w in zip(values, weights, strict=True)]
 
