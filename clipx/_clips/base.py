@@ -13,7 +13,7 @@ from clipx._core.norms import Norms, norms_along
 from clipx._core.rescale import clip_factor, rescale_rows, usable_limit
 from clipx._core.scope import Leaves, Scope
 from clipx._record import Record, State
-from clipx._record.write import Recorder, increment, revise
+from clipx._record.write import Recorder, advance, increment, revise
 
 
 class Outcome(NamedTuple):
@@ -45,14 +45,12 @@ def count_step(record: Record, clipped: Array, finite: Array) -> Record:
     clipped_steps = increment(record.now.clipped_steps, clipped & finite)
     finite_steps = increment(record.now.finite_steps, finite)
     rate = clipped_steps.astype(jnp.float32) / jnp.maximum(finite_steps, 1).astype(jnp.float32)
-    return revise(
+    return advance(
         record,
         clipped=clipped,
         clipped_steps=clipped_steps,
         clip_rate=rate,
         finite_steps=finite_steps,
-        step=increment(record.now.step),
-        steps=increment(record.now.steps_since_reset),
     )
 
 

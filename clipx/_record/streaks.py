@@ -11,7 +11,7 @@ from clipx._base.types import Array
 from clipx._core.scope import Leaves, Scope
 from clipx._record import Record
 from clipx._record.fields import Fields
-from clipx._record.write import Recorder, increment, revise
+from clipx._record.write import Recorder, advance, increment
 
 # Marks in `streak_rows` and `longest_rows`: when in a streak a row first went bad.
 LATER, FIRST = 1, 2
@@ -56,12 +56,10 @@ def track_streaks(record: Record, bad_rows: Array, bad: Array) -> Record:
     marks = bad_rows.astype(jnp.uint8)
     rows = jnp.where(first, FIRST * marks, jnp.maximum(old.streak_rows, LATER * marks))
     longest = bad & (streak >= old.longest_streak)
-    return revise(
+    return advance(
         record,
         {"bad": bad_rows},
         ok=~bad,
-        step=increment(old.step),
-        steps=increment(old.steps_since_reset),
         bad_steps=increment(old.bad_steps, bad),
         bad_counts=increment(old.bad_counts, bad_rows),
         streak=streak,

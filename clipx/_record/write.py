@@ -121,6 +121,12 @@ def revise(record: Record, per_leaf: Mapping[str, Array] | None = None, **values
     )
 
 
+def advance(record: Record, per_leaf: Mapping[str, Array] | None = None, **values: Any) -> Record:
+    """`revise`, which also counts one more step."""
+    step, steps = increment(record.now.step), increment(record.now.steps_since_reset)
+    return revise(record, per_leaf, step=step, steps=steps, **values)
+
+
 def increment(counter: Array, when: Array | bool = True) -> Array:
     """Adds one, short of wrapping."""
     return jnp.where(when, optax.safe_increment(counter), counter)

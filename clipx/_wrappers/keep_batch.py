@@ -14,7 +14,7 @@ from clipx._core.soundness import any_of
 from clipx._record import State
 from clipx._record.batches import as_stored
 from clipx._record.find import accumulates, find_records, refused, walk
-from clipx._record.write import Recorder, increment, revise
+from clipx._record.write import Recorder, advance
 
 _NO_LEAVES = Scope().of_params(())
 
@@ -86,10 +86,8 @@ def keep_batch(inner: Optimizer, like: PyTree, *, specs: PyTree = None) -> Trans
         kept = jax.tree.map(
             lambda x, y: jnp.where(begins, mesh.split_like(x, y), y), batch, statistics["batch"]
         )
-        record = revise(
+        record = advance(
             record,
-            step=increment(old.step),
-            steps=increment(old.steps_since_reset),
             kept_at=jnp.where(begins, old.step, old.kept_at),
             keeping=bad | (old.keeping & (waits | routine)),
         )

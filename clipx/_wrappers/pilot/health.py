@@ -15,7 +15,7 @@ from clipx._core.packing import computed_once, pack, unpack
 from clipx._core.scope import Leaves, Scope
 from clipx._record import Record, State
 from clipx._record.codes import Trouble
-from clipx._record.write import Recorder, increment, revise
+from clipx._record.write import Recorder, advance, increment
 from clipx._wrappers.skip import given_loss
 
 # The level of a run is the median of its signal over this many steps. The signal is the loss, or
@@ -178,15 +178,13 @@ def report(record: Record, now: Assessment, loss: Array | None) -> Record:
     """Writes one step. The latest trouble and its onset stay on record after it is over."""
     old, ok = record.now, now.trouble == 0
     continues = ~old.ok & (now.trouble == old.trouble)
-    return revise(
+    return advance(
         record,
         {"dead": now.dead},
         ok=ok,
         loss=0 if loss is None else jax.lax.stop_gradient(loss),
         has_loss=loss is not None,
         unhealthy_steps=increment(old.unhealthy_steps, ~ok),
-        step=increment(old.step),
-        steps=increment(old.steps_since_reset),
         fit=now.fit,
         last_healthy=jnp.where(
             ok,

@@ -7,7 +7,7 @@ from clipx._base.types import Array
 from clipx._core.norms import Norms
 from clipx._record import State, log
 from clipx._record.codes import Happening
-from clipx._record.write import increment, revise
+from clipx._record.write import advance, increment, revise
 from clipx._wrappers.pilot.health import Assessment
 from clipx._wrappers.pilot.policy import Orders, Plan
 
@@ -48,5 +48,4 @@ def note_run(state: State, health: Assessment, plan: Plan | None, orders: Orders
     entries, total = log.note(
         state.statistics, now.total, log.RUN, lasts, begins, entry, health.dead, rate
     )
-    steps = increment(now.steps_since_reset)
-    return State(revise(state.record, total=total, step=increment(now.step), steps=steps), entries)
+    return State(advance(state.record, total=total), entries)

@@ -17,7 +17,7 @@ from clipx._core.norms import Norms
 from clipx._core.packing import computed_once, pack, unpack
 from clipx._core.scope import Leaves
 from clipx._record import State
-from clipx._record.write import Recorder, increment, revise
+from clipx._record.write import Recorder, advance, increment
 
 # A spike is this many times the running mean, or far more while that mean is young.
 _SPIKE, _EARLY_SPIKE = 25.0, 1000.0
@@ -94,12 +94,10 @@ def screen_spike(
         earlier_steps=jnp.where(begins, jnp.append(old.earlier_steps[1:], step), old.earlier_steps),
     )
     counts = state.record.now
-    record = revise(
+    record = advance(
         state.record,
         skipped=spike & learns,
         skipped_steps=increment(counts.skipped_steps, spike & learns),
-        step=increment(step),
-        steps=increment(counts.steps_since_reset),
     )
     return spike, State(record, pack(optax.tree.where(learns, new, old)))
 

@@ -22,7 +22,7 @@ from clipx._record.codes import Happening, Phase
 from clipx._record.fields import Fields
 from clipx._record.find import accumulates, holds
 from clipx._record.streaks import new_streak_record, track_streaks
-from clipx._record.write import Recorder, increment, revise
+from clipx._record.write import Recorder, advance, increment
 from clipx._wrappers.pilot import health, logbook, policy, screens
 from clipx._wrappers.pilot.snapshot import Snapshot
 from clipx._wrappers.skip import given_loss, refuse_loss_scale_inside, run_if
@@ -162,12 +162,10 @@ class Pilot:
         result = dataclasses.replace(leaves, flat=flatten_with_paths(result)[1]).replace(values)
 
         counts, bad_update = old["pilot"].record.now, jnp.any(bad_rows)
-        record = revise(
+        record = advance(
             old["pilot"].record,
             applied=applied,
             bad_updates=increment(counts.bad_updates, bad_update),
-            step=increment(step),
-            steps=increment(counts.steps_since_reset),
         )
         new["pilot"] = State(record, (), inner_state)
         noted = logbook.note_step(old["incidents"], norms, finite, spike & training, bad_rows)
@@ -247,13 +245,11 @@ def _follow_plan(
 
 @jax.jit
 def _report_plan(record: Any, plan: policy.Plan, orders: policy.Orders) -> Any:
-    return revise(
+    return advance(
         record,
         rewinds=increment(record.now.rewinds, orders.outcome == int(Happening.REWIND)),
         rate_scale=plan.rate,
         phase=plan.phase,
         saved_at=plan.saved_at,
         excused=plan.excused,
-        step=increment(record.now.step),
-        steps=increment(record.now.steps_since_reset),
     )
