@@ -35,7 +35,7 @@ from clipx._wrappers.loss_scale import dynamic_loss_scale, scale_loss
 from clipx._wrappers.nonfinite import skip_nonfinite
 from clipx._wrappers.observers import check_finite, report_norms
 from clipx._wrappers.pilot.autopilot import autopilot, rewind
-from clipx._wrappers.pilot.health import check_health
+from clipx._wrappers.pilot.check_health import check_health
 from clipx._wrappers.pilot.reset import reset_health
 from clipx._wrappers.record_history import record_history
 from clipx._wrappers.spikes import skip_spikes

@@ -61,11 +61,8 @@ def screen_spike(
     state: State, norms: Norms, loss: Array | None, limit: Any, finite: Array, learns: Array
 ) -> tuple[Array, State]:
     """Whether a finite step is a spike. It is counted and learned from only if `learns`."""
-    old, step, norm = (
-        unpack(state.statistics, _NOTHING),
-        state.record.now.step,
-        observed(norms.joint()),
-    )
+    old, step = unpack(state.statistics, _NOTHING), state.record.now.step
+    norm = observed(norms.joint())
     loss = (
         jnp.zeros_like(norm) if loss is None else jnp.where(finite, jax.lax.stop_gradient(loss), 0)
     )

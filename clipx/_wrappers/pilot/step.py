@@ -5,32 +5,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
-from clipx._base import dtypes, mesh
 from clipx._base.paths import flatten_with_paths
 from clipx._base.types import Array, PyTree, Transformation
 from clipx._clips.base import limit_at
-from clipx._core.inherited import as_stored
 from clipx._core.measure import measure
 from clipx._core.packing import computed_once, pack, unpack
 from clipx._core.scope import Leaves, Scope
-from clipx._core.soundness import moved, spoils_weight
 from clipx._record import State, log
 from clipx._record.codes import Happening, Phase
 from clipx._record.fields import Fields
 from clipx._record.find import accumulates, holds
 from clipx._record.streaks import new_streak_record, track_streaks
 from clipx._record.write import Recorder, advance, increment
-from clipx._wrappers.pilot import health, logbook, policy, screens
+from clipx._wrappers.pilot import check_health, health, logbook, policy, screens
 from clipx._wrappers.pilot.snapshot import Snapshot
+from clipx._wrappers.pilot.updates import finite_part
 from clipx._wrappers.skip import given_loss, refuse_loss_scale_inside, run_if
 
 # The keyword by which an enclosing skip says whether this call counts.
 PRESENT = "clipx_present"
-# The updates of the smallest leaves are searched for NaN, up to this many values or 1% of all.
-_SEARCHED_VALUES = 2**16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +60,7 @@ class Pilot:
         )
         state = {
             "finite": State(new_streak_record(make["finite"], self.scope, leaves)),
-            "health": health.new_state(make["health"], self.scope, leaves),
+            "health": check_health.new_state(make["health"], self.scope, leaves),
             "incidents": State(incidents, log.empty_log(leaves.rows)),
             "pilot": State(pilot, (), inner_state),
         }
@@ -124,10 +119,8 @@ class Pilot:
             spike, new["spike"] = screens.screen_spike(
                 old["spike"], norms, loss, limit, finite, training
             )
-        refused, before = (
-            ~finite | spike,
-            unpack(old["health"].statistics, health.new_memory(leaves.rows)),
-        )
+        refused = ~finite | spike
+        before = unpack(old["health"].statistics, health.new_memory(leaves.rows))
         memory, now = health.assess(before, step, norms, leaves.sizes, loss, refused, limit)
 
         inner_state, trains, orders = old["pilot"].inner_state, jnp.asarray(present), None
@@ -145,14 +138,15 @@ class Pilot:
             if "spike" in new:
                 learned = screens.forget_level(new["spike"].statistics, orders.outcome != 0)
                 new["spike"] = new["spike"]._replace(statistics=learned)
-        new["health"] = State(health.report(old["health"].record, now, loss), pack(memory))
+        new["health"] = State(check_health.report(old["health"].record, now, loss), pack(memory))
 
         # Run the optimizer, and let nothing but finite values out.
         applied, _ = computed_once((trains & ~refused, step))
         result, inner_state = run_if(
             applied, self.inner, self.scope, updates, norms, inner_state, params, extra
         )
-        values, bad_rows = self._finite_part(result, leaves, params, plan)
+        rate = None if plan is None else plan.rate
+        values, bad_rows = finite_part(self.caller, result, leaves, params, rate)
         if plan is not None and orders is not None:
             values = snapshot.jump(orders, values, weights)
             new["rewind"] = State(
@@ -171,50 +165,6 @@ class Pilot:
         noted = logbook.note_step(old["incidents"], norms, finite, spike & training, bad_rows)
         new["incidents"] = logbook.note_run(noted, now, plan, orders)
         return result, new
-
-    def _finite_part(
-        self, result: PyTree, leaves: Leaves, params: PyTree, plan: policy.Plan | None
-    ) -> tuple[list[Array], Array]:
-        """The optimizer's updates at the current rate, with zeros for the elements that would spoil
-        a weight. Also the rows in which such elements were found.
-
-        Zeroing is free, but searching an update makes XLA store it. So only small leaves are
-        searched. A bad rate shows in those too, and bad moments show at the next snapshot.
-        """
-        _, flat, structure = flatten_with_paths(result)
-        if structure != leaves.structure:
-            raise ValueError(f"{self.caller} needs updates that are shaped like the gradient.")
-        values = leaves.pick(flat)
-        weights: list[Any] = [None] * len(values)
-        if params is not None:
-            weights = leaves.matching(as_stored(params), self.caller)
-        if plan is not None:
-            values = [_scaled(x, w, plan.rate) for x, w in zip(values, weights, strict=True)]
-
-        sizes = np.array([x.size for x in values], np.int64)
-        order = np.argsort(sizes, kind="stable")
-        within = np.cumsum(sizes[order]) <= max(_SEARCHED_VALUES, int(sizes.sum()) // 100)
-        searched = {*order[within], *order[:1]}
-        flags = [
-            spoils_weight(x, w) if i in searched else np.False_
-            for i, (x, w) in enumerate(zip(values, weights, strict=True))
-        ]
-        bad = jnp.stack(flags or [np.False_]).astype(jnp.float32)
-        bad = mesh.pmean_if_varying(bad, leaves.named_axes) > 0
-        return list(map(_without_spoiled, values, weights)), bad[leaves.per_row(range(len(bad)))]
-
-
-@jax.jit
-def _scaled(update: Array, weight: Array, rate: Array) -> Array:
-    """As wide as the weight too, since a jump back must be exact in the weight's dtype."""
-    dtype = max(update.dtype, weight.dtype, key=lambda dtype: dtype.itemsize)
-    wide = dtypes.widen(update)
-    return (wide * rate.astype(wide.dtype)).astype(dtype)
-
-
-@jax.jit
-def _without_spoiled(update: Array, weight: Array | None) -> Array:
-    return jnp.where(jnp.isfinite(moved(update, weight)), update, np.zeros((), update.dtype))
 
 
 @jax.jit

@@ -1,0 +1,62 @@
+"""What a pilot lets out of the optimizer's updates."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from clipx._base import dtypes, mesh
+from clipx._base.paths import flatten_with_paths
+from clipx._base.types import Array, PyTree
+from clipx._core.inherited import as_stored
+from clipx._core.scope import Leaves
+from clipx._core.soundness import moved, spoils_weight
+
+# The updates of the smallest leaves are searched for NaN, up to this many values or 1% of all.
+_SEARCHED_VALUES = 2**16
+
+
+def finite_part(
+    caller: str, result: PyTree, leaves: Leaves, params: PyTree, rate: Array | None
+) -> tuple[list[Array], Array]:
+    """The optimizer's updates times `rate`, with zeros for the elements that would spoil
+    a weight. Also the rows in which such elements were found.
+
+    Zeroing is free, but searching an update makes XLA store it. So only small leaves are
+    searched. A bad rate shows in those too, and bad moments show at the next snapshot.
+    """
+    _, flat, structure = flatten_with_paths(result)
+    if structure != leaves.structure:
+        raise ValueError(f"{caller} needs updates that are shaped like the gradient.")
+    values = leaves.pick(flat)
+    weights: list[Any] = [None] * len(values)
+    if params is not None:
+        weights = leaves.matching(as_stored(params), caller)
+    if rate is not None:
+        values = [_scaled(x, w, rate) for x, w in zip(values, weights, strict=True)]
+
+    sizes = np.array([x.size for x in values], np.int64)
+    order = np.argsort(sizes, kind="stable")
+    within = np.cumsum(sizes[order]) <= max(_SEARCHED_VALUES, int(sizes.sum()) // 100)
+    searched = {*order[within], *order[:1]}
+    flags = [
+        spoils_weight(x, w) if i in searched else np.False_
+        for i, (x, w) in enumerate(zip(values, weights, strict=True))
+    ]
+    bad = jnp.stack(flags or [np.False_]).astype(jnp.float32)
+    bad = mesh.pmean_if_varying(bad, leaves.named_axes) > 0
+    return list(map(_without_spoiled, values, weights)), bad[leaves.per_row(range(len(bad)))]
+
+
+@jax.jit
+def _scaled(update: Array, weight: Array, rate: Array) -> Array:
+    """As wide as the weight too, since a jump back must be exact in the weight's dtype."""
+    dtype = max(update.dtype, weight.dtype, key=lambda dtype: dtype.itemsize)
+    wide = dtypes.widen(update)
+    return (wide * rate.astype(wide.dtype)).astype(dtype)
+
+
+@jax.jit
+def _without_spoiled(update: Array, weight: Array | None) -> Array:
+    return jnp.where(jnp.isfinite(moved(update, weight)), update, np.zeros((), update.dtype))
