@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from workloads import ADAMW, Model, by_hand, optax_stack, optimizer_step
 
 import clipx
@@ -79,9 +79,12 @@ def arguments(description: str | None, shape: tuple[int, int, int]) -> argparse.
     return parser
 
 
-def compile_step(name: str, model: Model, devices: list[Any], options: Any = None) -> Any:
+def compile_step(
+    name: str, model: Model, devices: list[Any], options: Any = None, kind: Any = AxisType.Auto
+) -> Any:
     """The step of one row. On several devices, every matrix is split along its first axis."""
-    mesh, params, tx = Mesh(np.array(devices), "fsdp"), model.shapes(), pipelines()[name]
+    mesh = Mesh(np.array(devices), "fsdp", axis_types=(kind,))
+    params, tx = model.shapes(), pipelines()[name]
 
     def placed(x: Any, batch: tuple[int, ...] = ()) -> jax.ShapeDtypeStruct:
         matrix = (

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import optax
 from compiling import arguments, collectives, compile_step, pipelines, scratch
 from jax.experimental import topologies
+from jax.sharding import AxisType
 from workloads import Model, header, row
 
 H100 = """
@@ -131,18 +132,22 @@ def main() -> None:
     parser = arguments(__doc__, (768, 12, 32768))
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--gpus", type=int, nargs="+", default=[1, 4])
+    parser.add_argument("--mesh", choices=["Explicit", "Auto"], default="Explicit")
     parser.add_argument(
         "--train-step", action="store_true", help="the memory of a whole step instead"
     )
     args = parser.parse_args()
     model = Model(*args.shape, jnp.dtype(args.dtype))
-    print(f"jax {jax.__version__}, H100, {model}. Compiler counts, not timings.\n")
+    print(
+        f"jax {jax.__version__}, H100, {args.mesh} mesh, {model}. Compiler counts, not timings.\n"
+    )
     if args.train_step:
         return train_step_memory(model, gpus(1)[0])
+    kind = getattr(AxisType, args.mesh)
     header("", "GPUs", "Kernels", "Passes", "Scratch", "Collectives")
     for name in args.names or pipelines():
         for count in args.gpus:
-            program = compile_step(name, model, gpus(count))
+            program = compile_step(name, model, gpus(count), kind=kind)
             kernels, moved = ordinary_step(program.as_text())
             passes = f"{moved / (model.nbytes / count):.2f}"
             row(
