@@ -135,6 +135,18 @@ def is_local(values: Iterable[Any]) -> bool:
     return jax.device_count() == 1 and all(mesh.size <= 1 for mesh in meshes)
 
 
+def can_join(x: Any) -> bool:
+    """Whether sums along the last axis of `x` stack with others of its type, with no collective.
+
+    On an explicit mesh the type says how `x` is split. On an auto mesh it does not.
+    """
+    sharding = jax.typeof(x).sharding
+    if is_local([x]):
+        return True
+    typed = bool(sharding.mesh.explicit_axes) and not sharding.mesh.auto_axes
+    return typed and (x.ndim < 2 or _partitions(sharding.spec)[-1] is None)
+
+
 def _is_manual(axis: Any) -> bool:
     try:
         jax.lax.axis_size(axis)

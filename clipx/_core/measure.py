@@ -90,9 +90,8 @@ def _row_norms(values: list[Array], layouts: tuple[Layout, ...], ord: float) -> 
         def shared() -> Array:
             return _shared_sums(xs, layouts, shrink, ord)
 
-        # Joined arrays must be of one type, which those that vary over different axes are not.
-        joinable = mesh.is_local(xs) and len(set(map(mesh.varying, xs))) == 1 and not axes
-        both = platform.choose(tpu=leaf_by_leaf, other=shared) if joinable else leaf_by_leaf()
+        joins = any(map(mesh.can_join, xs))
+        both = platform.choose(tpu=leaf_by_leaf, other=shared) if joins else leaf_by_leaf()
         both /= np.reshape(copies, (-1, 1)).astype(dtype)
         return jnp.unstack(mesh.psum(both, axes), axis=1)
 
@@ -155,12 +154,13 @@ def _shared_sums(
     """The two columns of `_both_sums` for all rows, in few kernels.
 
     A GPU sums a large array in two stages, and each kernel takes time to launch. So large leaves
-    are summed along their last axis, and those of a shape share the second stage. Small leaves of a
-    shape share both. XLA fuses the joins, so nothing is copied: `make bench-gpu-compile` shows it.
+    are summed along their last axis, and those of a type share the second stage. Small leaves of a
+    type share both. XLA fuses the joins, so nothing is copied: `make bench-gpu-compile` shows it.
     """
     groups = collections.defaultdict(list)
     for i, (x, layout) in enumerate(zip(values, layouts, strict=True)):
-        groups[(x.shape, x.dtype) if layout == Layout() else i].append(i)
+        joins = layout.layers is None and mesh.can_join(x)
+        groups[(jax.typeof(x), layout) if joins else i].append(i)
 
     first, sums, rows = starts(layouts), [], []
     for group in groups.values():
@@ -172,7 +172,8 @@ def _shared_sums(
             sums.append(_both_sums(joined, shrink, Layout(layers=len(group)), ord))
         else:
             stages = zip(*(_first_stage(values[i], shrink, ord) for i in group), strict=True)
-            sums.append(jnp.stack([jnp.stack(parts).sum(1) for parts in stages], axis=1))
+            rest = tuple(range(1, x.ndim))
+            sums.append(jnp.stack([jnp.stack(parts).sum(rest) for parts in stages], axis=1))
         rows += [first[i] + np.arange(layout.rows) for i in group]
     return jnp.concatenate(sums)[np.argsort(np.concatenate(rows))]
 
@@ -180,7 +181,7 @@ def _shared_sums(
 @functools.partial(jax.jit, static_argnums=2)
 def _first_stage(x: Array, shrink: Array, ord: float) -> tuple[Array, ...]:
     last = (x.ndim - 1,)
-    return tuple(power_sum(x, factor, ord, last, shrink.dtype).ravel() for factor in (None, shrink))
+    return tuple(power_sum(x, factor, ord, last, shrink.dtype) for factor in (None, shrink))
 
 
 # Jitted so that leaves of one shape are traced and lowered once.

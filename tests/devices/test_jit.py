@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import oracle
 import pytest
 from catalog import NAMES, make
 from flax import nnx
 from jax.sharding import AxisType
 from layouts import PARAMS, SPECS, gradient_specs, mesh_of, on_one_device, place, steps_of
 from planted_faults import CASES
-from support import assert_close
+from support import assert_close, random_like
 
 import clipx
 
@@ -50,6 +51,18 @@ def test_an_ordinary_step_of_guard_costs_one_all_reduce(kind, all_paths):
         text = jax.jit(tx.update).lower(params, tx.init(params), params).compile().as_text()
     # The rest of the text is fusions, and on CPU the branch that rescues an overflowed sum.
     assert collectives(text[text.index("\nENTRY") :]) == ["all-reduce"]
+
+
+@meshes
+def test_leaves_that_share_a_sum_are_not_gathered(kind, all_paths):
+    layouts = {(16,): [("x",), ()], (8, 4, 256): [("x",), (None, "y"), (None, None, "y"), ()]}
+    kinds = 2 * [(shape, jax.P(*spec)) for shape in layouts for spec in layouts[shape]]
+    leaves = random_like([np.ones(shape, np.float32) for shape, _ in kinds], 0, 1e25)
+    with jax.set_mesh(mesh_of(kind)):
+        split = jax.device_put(leaves, [spec for _, spec in kinds])
+        program = jax.jit(clipx.leaf_norms).lower(split).compile()
+        assert_close(program(split), [oracle.norm([x]) for x in leaves])
+    assert set(collectives(program.as_text())) == {"all-reduce"}
 
 
 @meshes
