@@ -144,6 +144,16 @@ def test_accelerator_program_has_no_callback_transfer_or_needless_conditional(na
 
 
 @every
+def test_sharded_code_traces_on_a_single_device(name):
+    mesh = jax.make_mesh((1,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
+    tx = make(name, **({"stacked": True} if name in taking("stacked") else {}))
+    with jax.set_mesh(mesh):
+        params = jax.device_put(parameters()["dense"], jax.P("x"))
+        updates, _ = jax.eval_shape(tx.update, batched(name, params), tx.init(params), params)
+    assert updates["kernel"].sharding.spec == jax.P("x", None)
+
+
+@every
 def test_holes_and_empty_leaves_pass_through(name):
     holes = {"none": None, "masked": optax.MaskedNode(), "empty": jnp.zeros((0, 3))}
     params = parameters() | holes

@@ -73,12 +73,14 @@ def split(name: str, spec: Any, *, strict: bool) -> tuple[Axes, ...]:
     return tuple(tuple(axis for axis in entry if axis in manual) for entry in entries)
 
 
+def is_split(x: Array) -> bool:
+    """Whether the type of `x` says that it is split, even if over a single device."""
+    return any(entry is not None for entry in jax.typeof(x).sharding.spec)
+
+
 def replicate(x: Array) -> Array:
     """`x` whole on every device, if its type says that it is split."""
-    sharding = jax.typeof(x).sharding
-    if all(entry is None for entry in sharding.spec):
-        return x
-    return jax.sharding.reshard(x, NamedSharding(sharding.mesh, PartitionSpec()))
+    return _respecified(x, x, PartitionSpec()) if is_split(x) else x
 
 
 def split_like(x: Array, like: Array) -> Array:
@@ -87,6 +89,12 @@ def split_like(x: Array, like: Array) -> Array:
     if ours == theirs or not theirs.mesh.explicit_axes:
         return x
     return jax.sharding.reshard(x, theirs)
+
+
+def split_as_rows_of(vector: Array, like: Array) -> Array:
+    """`vector`, split as the first axis of `like` is, if that is split explicitly."""
+    axes = _partitions(_spec(like))[:1]
+    return _respecified(vector, like, PartitionSpec(*axes)) if any(axes) else vector
 
 
 def _spec(x: Any) -> PartitionSpec:

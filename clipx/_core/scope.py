@@ -47,7 +47,7 @@ class Layout(NamedTuple):
         mine = jax.lax.dynamic_slice_in_dim(rows, start, self.layers)
         if self.layer_axes:
             mine = mine.reshape(-1, x.shape[0])[jax.lax.axis_index(self.layer_axes)]
-        return mine.reshape(mine.shape + (1,) * (x.ndim - 1))
+        return mesh.split_as_rows_of(mine, x).reshape(mine.shape + (1,) * (x.ndim - 1))
 
     def among_all_rows(self, local: Array) -> Array:
         """This device's per-row values among all the leaf's rows, with zeros for the rest."""

@@ -8,12 +8,12 @@ import numpy as np
 import optax
 import oracle
 import pytest
-from catalog import NAMES, make
+from catalog import CLIPS, NAMES, make, taking
 from flax import nnx
 from jax.sharding import AxisType
 from layouts import PARAMS, SPECS, gradient_specs, mesh_of, on_one_device, place, steps_of
 from planted_faults import CASES
-from support import assert_close, random_like
+from support import assert_close, random_like, run
 
 import clipx
 
@@ -71,6 +71,15 @@ def test_norms_of_split_layers(kind, all_paths):
         split = place(PARAMS, mesh_of(kind))["both"]
         norms = jax.jit(lambda x: clipx.leaf_norms(x, stacked=True))(split)
     assert_close(norms, jnp.linalg.norm(PARAMS["both"], axis=1))
+
+
+@pytest.mark.parametrize("name", [name for name in taking("stacked") if name in CLIPS])
+def test_layers_split_over_an_explicit_mesh(name):
+    tx, mesh = make(name, stacked=True), mesh_of(AxisType.Explicit)
+    expected, _ = run(tx, steps_of(name), PARAMS)
+    with jax.set_mesh(mesh):
+        found, _ = run(tx, [place(grads, mesh) for grads in steps_of(name)], place(PARAMS, mesh))
+    assert_close(found, expected, 1e-4, 1e-7)
 
 
 @meshes

@@ -133,7 +133,7 @@ class Snapshot:
 def _move(
     moves: Array, jumps: Array, back: Array, update: Array, buffer: Array, weight: Array
 ) -> Array:
-    if buffer.ndim > 1 and jax.device_count() == 1:
+    if buffer.ndim > 1 and jax.device_count() == 1 and not mesh.is_split(buffer):
         # On an ordinary step this reads the first row again and again, which stays in the cache.
         rows = jnp.where(moves, jnp.arange(len(buffer), dtype=jnp.int32), 0)
         buffer = platform.choose(buffer, rows, cpu=_take_rows, other=lambda whole, _: whole)
