@@ -9,7 +9,7 @@ import optax
 import oracle
 import pytest
 from catalog import CLIPS, NAMES, make, taking
-from flax import nnx
+from flax import nnx, serialization
 from jax.sharding import AxisType
 from layouts import PARAMS, SPECS, gradient_specs, mesh_of, on_one_device, place, steps_of
 from planted_faults import CASES
@@ -185,6 +185,11 @@ def test_unreduced_gradients_cost_one_all_reduce_a_window(typed_at_init):
         for i, x in enumerate(batches):
             inputs = jax.device_put(x, jax.P("data")), i + 1.0
             w, state = jax.block_until_ready(step(w, state, *inputs))
+            if i == 3:  # A checkpoint in the middle of a window, made as the manual says.
+                plain = jax.tree.map(
+                    lambda x: jax.reshard(x, jax.P(*x.sharding.spec.partitions)), state
+                )
+                state = serialization.from_bytes(state, serialization.to_bytes(plain))
         text = step.lower(w, state, *inputs).compile().as_text()
     assert_close(w, expected, 1e-4)
     assert collectives(text) == ["all-reduce"] and not collectives(text[text.index("\nENTRY") :])
