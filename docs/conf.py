@@ -1,6 +1,7 @@
 """Builds the manual from the repository's root, so that its links also work in a clone."""
 
 import pathlib
+import re
 import shutil
 
 import clipx
@@ -37,6 +38,11 @@ def add_contents(app, name, source):
             source[0] += "\n```{toctree}\n" + options + "\n".join(pages) + "\n```\n"
 
 
+def plain_defaults(app, what, name, obj, options, signature, returns):
+    """Some defaults are NumPy integers only so that `optax.inject_hyperparams` leaves them alone."""
+    return signature and re.sub(r"np\.int64\((\d+)\)", r"\1", signature), returns
+
+
 def add_index(app, error):
     if error is None:
         shutil.copy(
@@ -46,4 +52,5 @@ def add_index(app, error):
 
 def setup(app):
     app.connect("source-read", add_contents)
+    app.connect("autodoc-process-signature", plain_defaults)
     app.connect("build-finished", add_index)
