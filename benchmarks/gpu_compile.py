@@ -1,7 +1,8 @@
 """Compiles each transformation for an H100, with no GPU. These are compiler counts, not timings.
 
 Needs `jax[cuda13]`. Passes are the bytes that the kernels of an ordinary step read and write, over
-the size of the gradient. An ordinary step takes the cheapest branch of each conditional.
+the size of the gradient. An ordinary step takes the cheapest branch of each conditional, except in
+`optax.apply_if_finite`, whose cheapest branch is the one that refuses the step.
 """
 
 import math
@@ -56,7 +57,7 @@ def size(shape: str) -> int:
     )
 
 
-def ordinary_step(text: str) -> tuple[int, int]:
+def ordinary_step(text: str, pick: Any = min) -> tuple[int, int]:
     """The number of kernels, copies included, and the bytes that they move."""
     bodies = dict(re.findall(r"^(ENTRY|%\S+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S))
 
@@ -66,7 +67,7 @@ def ordinary_step(text: str) -> tuple[int, int]:
             sizes[result] = size(shape)
             if operation == "conditional":
                 branches = re.findall(r"%[\w.-]+", rest.split("metadata")[0].split("control-")[0])
-                more = min((cost(branch) for branch in branches), key=lambda pair: pair[::-1])
+                more = pick((cost(branch) for branch in branches), key=lambda pair: pair[::-1])
                 kernels, moved = kernels + more[0], moved + more[1]
             elif operation not in FREE and not operation.endswith("-done"):
                 kernels += 1
@@ -148,7 +149,7 @@ def main() -> None:
     for name in args.names or pipelines():
         for count in args.gpus:
             program = compile_step(name, model, gpus(count), kind=kind)
-            kernels, moved = ordinary_step(program.as_text())
+            kernels, moved = ordinary_step(program.as_text(), max if name == "optax stack" else min)
             passes = f"{moved / (model.nbytes / count):.2f}"
             row(
                 name,

@@ -39,7 +39,7 @@ def add_contents(app, name, source):
 
 
 def plain_defaults(app, what, name, obj, options, signature, returns):
-    """Some defaults are NumPy integers only so that `optax.inject_hyperparams` leaves them alone."""
+    """Some defaults are NumPy integers only to keep `optax.inject_hyperparams` off them."""
     return signature and re.sub(r"np\.int64\((\d+)\)", r"\1", signature), returns
 
 

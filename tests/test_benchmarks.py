@@ -84,3 +84,4 @@ ENTRY %main (a: bf16[2,4], p: pred[]) -> f32[4] {
 }
 """
     assert gpu_compile.ordinary_step(text) == (2, (17 + 16 + 1) + (16 + 16))
+    assert gpu_compile.ordinary_step(text, max) == (3, (17 + 16 + 1) + 2 * (16 + 16))
