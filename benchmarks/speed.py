@@ -36,17 +36,31 @@ def compare(title: str, txs: dict[str, Any], model: Model, rounds: int, *bases: 
     table(f"{title}: {model}", contenders, rounds, *bases)
 
 
-def trio(inner: Any = ADAMW) -> dict[str, Any]:
-    return {"bare": inner, "optax stack": optax_stack(inner), "guard": clipx.guard(inner)}
+def baselines_and_guard(inner: Any = ADAMW) -> dict[str, Any]:
+    return {
+        "bare": inner,
+        "optax clip alone": optax.chain(optax.clip_by_global_norm(1.0), inner),
+        "optax stack": optax_stack(inner),
+        "guard": clipx.guard(inner),
+    }
 
 
 @suite
 def core(model: Model, rounds: int) -> None:
-    txs = trio() | {
-        "chained by hand": by_hand(ADAMW),
-        "optax clip alone": optax.chain(optax.clip_by_global_norm(1.0), ADAMW),
+    txs = baselines_and_guard() | {"chained by hand": by_hand(ADAMW)}
+    compare("AdamW", txs, model, rounds, "bare", "optax clip alone", "optax stack")
+
+
+@suite
+def floor(model: Model, rounds: int) -> None:
+    """Splits what `guard` adds into the read of the gradient, and everything else."""
+    txs = {
+        "bare": ADAMW,
+        "only the norms": optax.chain(clipx.report_norms(), ADAMW),
+        "the norms and the clip": optax.chain(clipx.clip_by_global_norm(1.0), ADAMW),
+        "guard": clipx.guard(ADAMW),
     }
-    compare("AdamW", txs, model, rounds, "bare", "optax stack")
+    compare("What is above the floor", txs, model, 2 * rounds, "bare")
 
 
 @suite
@@ -73,19 +87,21 @@ def check_updates(model: Model, rounds: int) -> None:
 @suite
 def bfloat16(model: Model, rounds: int) -> None:
     model = dataclasses.replace(model, dtype=jnp.bfloat16)
-    compare("AdamW", trio(), model, rounds, "bare", "optax stack")
+    compare("AdamW", baselines_and_guard(), model, rounds, "bare", "optax clip alone")
 
 
 @suite
 def small(_: Model, rounds: int) -> None:
-    compare("Small leaves", trio(), SMALL_LEAVES, 5 * rounds, "bare", "optax stack")
+    compare(
+        "Small leaves", baselines_and_guard(), SMALL_LEAVES, 5 * rounds, "bare", "optax clip alone"
+    )
 
 
 @suite
 def compiling(_: Model, rounds: int) -> None:
-    grads, times = SMALL_LEAVES.gradient(), {name: [] for name in trio()}
+    grads, times = SMALL_LEAVES.gradient(), {name: [] for name in baselines_and_guard()}
     for _round in range(max(rounds // 12, 1)):
-        for name, tx in trio().items():
+        for name, tx in baselines_and_guard().items():
             times[name].append(compiled(tx, SMALL_LEAVES, grads).build_seconds)
     print(
         f"\n### Tracing and compiling: {SMALL_LEAVES}\n\n| | s | over optax stack |\n|---|---|---|"
@@ -142,7 +158,7 @@ def optimizers(model: Model, rounds: int) -> None:
         "Muon": optax.contrib.muon(1e-3),
     }.items():
         count = max(rounds // 12, 1) if name == "Muon" else rounds
-        compare(name, trio(inner), model, count, "bare", "optax stack")
+        compare(name, baselines_and_guard(inner), model, count, "bare", "optax clip alone")
 
 
 @suite
@@ -220,13 +236,30 @@ def train_step(_: Model, rounds: int) -> None:
 
         return Contender(run)
 
-    txs = trio() | {"autopilot": clipx.autopilot(ADAMW)}
-    txs["optax clip alone"] = optax.chain(optax.clip_by_global_norm(1.0), ADAMW)
+    def scanned(tx: Any) -> Contender:
+        trainer = lm.Trainer(tx)
+        carry = [trainer.init(0)]
+
+        def step(carry: Any, batch: Any) -> Any:
+            params, state, loss = trainer.step(*carry, batch, 1.0)
+            return (params, state), loss
+
+        fifty = jax.jit(lambda *inputs: jax.lax.scan(step, *inputs), donate_argnums=0)
+
+        def run() -> Any:
+            carry[0], losses = fifty(carry[0], np.stack(batches))
+            return losses
+
+        return Contender(run)
+
+    txs = baselines_and_guard() | {"autopilot": clipx.autopilot(ADAMW)}
     txs["autopilot(keep=)"] = clipx.autopilot(ADAMW, keep=batches[0])
     contenders = {name: contender(tx) for name, tx in txs.items()}
     table(
         "Fifty train steps of the demo's transformer", contenders, rounds // 3, "bare", "autopilot"
     )
+    contenders = {name: scanned(txs[name]) for name in ("bare", "autopilot")}
+    table("The same steps as one scan", contenders, rounds // 3, "bare")
 
 
 @suite
