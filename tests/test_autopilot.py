@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx, serialization
-from support import INF, NAN, array, assert_close, assert_same_bits
+from support import INF, NAN, ROOT, array, assert_close, assert_same_bits
 
 import clipx
 
@@ -227,6 +227,19 @@ def test_a_resume_in_the_middle_of_a_rewind_gives_the_same_bits(inputs):
         results.append(carry)
     assert_same_bits(*results)
     assert {"rewind", "data_change"} & set(kinds(results[0][1]))
+
+
+def test_a_state_that_0_2_saved_in_the_middle_of_a_comparison_resumes():
+    """The bowl moved from 1 to 4 at step 161, and the snapshot's weights are being tried."""
+    data = (ROOT / "tests" / "fixtures" / "0.2" / "mid_rewind.msgpack").read_bytes()
+    params, state = serialization.from_bytes((START, PILOT.init(START)), data)
+    assert_close(params["a"], [1, 1], 0.1)
+    (params, state), log = resume(PILOT, (params, state), plan(target=4.0))
+    assert log["pilot/applied"][3:].all() and log["rewind/rate_scale"].min() == 1
+    assert kinds(state)[-1] == "data_change"
+    # Every step since the move was refused, so the swap back gives the weights of step 160.
+    assert_close(at(log["params"], 2), at(train(PILOT, plan())[2]["params"], 160), 1e-4)
+    assert_close(params["a"], [4, 4], 0.1)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
-"""What was released keeps working. The fixtures were written by that release: never redo them."""
+"""What was released keeps working. The fixtures were written by each release: never redo them."""
 
+import functools
 import inspect
 import json
 import operator
@@ -15,54 +16,59 @@ from support import NAN, ROOT, array, assert_close, assert_same_bits, run
 
 import clipx
 
-V1 = ROOT / "tests" / "fixtures" / "v1"
-SIGNATURES = json.loads((V1 / "signatures.json").read_text())
-KEYS = json.loads((V1 / "metric_keys.json").read_text())
+V1, V0_2 = (ROOT / "tests" / "fixtures" / folder for folder in ("v1", "0.2"))
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_public_names_keep_their_arguments_and_defaults(name):
+def entries(file):
+    """Each release's folder, with each name and value in one of its files."""
+    return [
+        pytest.param(folder, name, value, id=f"{folder.name}-{name}")
+        for folder in (V1, V0_2)
+        for name, value in json.loads((folder / file).read_text()).items()
+    ]
+
+
+@pytest.mark.parametrize(("folder", "name", "released"), entries("signatures.json"))
+def test_public_names_keep_their_arguments_and_defaults(folder, name, released):
     assert name.split(".")[0] in clipx.__all__
     now = [
         [p.name, p.kind.name, None if p.default is p.empty else str(p.default)]
         for p in inspect.signature(operator.attrgetter(name)(clipx)).parameters.values()
     ]
-    released = SIGNATURES[name]
     positional = [p for p in released if p[1] != "KEYWORD_ONLY"]
     assert now[: len(positional)] == positional
     assert all(p in now for p in released)
     assert all(p[2] is not None for p in now if p not in released)
 
 
-@pytest.fixture(scope="module")
-def saved():
+@functools.cache
+def saved(folder):
     """The state of each transformation after its first three steps, from pickle and from Orbax."""
-    fresh = {name: build(name).init(parameters()) for name in KEYS}
+    pickled = pickle.loads((folder / "states.pickle").read_bytes())
+    fresh = {name: build(name).init(parameters()) for name in pickled}
     with ocp.StandardCheckpointer() as checkpointer:
-        return pickle.loads((V1 / "states.pickle").read_bytes()), checkpointer.restore(
-            V1 / "orbax", fresh
-        )
+        return pickled, checkpointer.restore(folder / "orbax", fresh)
 
 
-@pytest.mark.parametrize("name", KEYS)
-def test_state_of_format_1_opens_whole(name, saved):
+@pytest.mark.parametrize(("folder", "name", "keys"), entries("metric_keys.json"))
+def test_state_of_format_1_opens_whole(folder, name, keys):
     tx, params, steps = build(name), parameters(), stream(name, parameters())
-    data = (V1 / f"{name}.msgpack").read_bytes()
+    data = (folder / f"{name}.msgpack").read_bytes()
     restored = serialization.from_bytes(tx.init(params), data)
     assert len(jax.tree.leaves(restored)) == len(
         jax.tree.leaves(serialization.msgpack_restore(data))
     )
-    pickled, from_orbax = (states[name] for states in saved)
+    pickled, from_orbax = (states[name] for states in saved(folder))
     assert_same_bits(from_orbax, pickled)
     assert jax.eval_shape(lambda: pickled) == jax.eval_shape(tx.init, params)
-    assert sorted(clipx.metrics(restored, params)) == KEYS[name]
+    assert sorted(clipx.metrics(restored, params)) == keys
 
     expected, unbroken = run(tx, steps, params)
     for state in (restored, pickled):
         updates, state = run(tx, steps[3:], params, state)
         assert_close(updates, expected[3:], 1e-4)
         assert_close(clipx.metrics(state, params), clipx.metrics(unbroken, params))
-        if name in ("record_history", "full_stack"):
+        if name in ("record_history", "full_stack", "autopilot"):
             assert_close(clipx.history(state, params), clipx.history(unbroken, params))
 
 
