@@ -139,6 +139,18 @@ def test_a_long_burst_of_bad_data_is_waited_out():
     assert (caught.value.reason, caught.value.step) == ("stalled", 100)
 
 
+def test_a_stall_with_a_finite_loss_is_tested_once_and_raises():
+    def spoil(grads, state, params=None, *, gain, **_):
+        return jax.tree.map(lambda x: x * gain, grads), state
+
+    tx = optax.chain(optax.GradientTransformationExtraArgs(lambda _: (), spoil), PILOT)
+    _, state, log = train(tx, plan(gain=during(100, STEPS, NAN)))
+    assert np.isfinite(log["loss"]).all() and kinds(state).count("data_change") == 1
+    with pytest.raises(clipx.UnhealthyRunError, match="look at the data") as caught:
+        clipx.raise_if_unhealthy(state)
+    assert (caught.value.reason, caught.value.step) == ("stalled", 100)
+
+
 def test_it_gives_up_holds_the_weights_and_says_why():
     params, state, log = train(PILOT, plan(gain=during(110, STEPS, 1e12)))
     assert_same_bits(jax.device_get(params), at(log["params"], 99))

@@ -153,8 +153,9 @@ def _troubled(plan: Plan, health: Assessment) -> Array:
 
 @jax.jit
 def decide(
-    plan: Plan, health: Assessment, look: Look, refused: Array, step: Array
+    plan: Plan, health: Assessment, look: Look, finite: Array, spike: Array, step: Array
 ) -> tuple[Plan, Orders]:
+    refused = ~finite | spike
     training, looked = in_phase(plan, Phase.TRAINING), wants_look(plan, health)
     can_act = looked & ~plan.must_save
 
@@ -183,7 +184,7 @@ def decide(
     )
 
     # Rule 3: the weights are to blame if the snapshot's do better on the same kind of batch.
-    plan, tested, better = _compare(plan, health, refused, swaps)
+    plan, tested, better = _compare(plan, health, finite, refused, swaps)
     wild = tested & ~better & (plan.level > _WILDEST_DATA * plan.usual) & (plan.usual > 0)
     adopts, swaps_back = tested & (better | wild), tested & ~better & ~wild
 
@@ -260,12 +261,12 @@ def _adrift(plan: Plan, health: Assessment, look: Look) -> Array:
 
 
 def _compare(
-    plan: Plan, health: Assessment, refused: Array, begins: Array
+    plan: Plan, health: Assessment, finite: Array, refused: Array, begins: Array
 ) -> tuple[Plan, Array, Array]:
     """Notes one probe. Returns whether that was the last, and whether the snapshot did better."""
     comparing = in_phase(plan, Phase.COMPARING)
     slot = comparing & (jnp.arange(_PROBES, dtype=jnp.int32) == plan.probed)
-    probes = jnp.where(slot, health.signal, plan.probes)
+    probes = jnp.where(slot, jnp.where(finite, health.signal, jnp.inf), plan.probes)
     cured = jnp.where(plan.trouble == int(Trouble.COLLAPSED), health.silent_share < 0.2, ~refused)
     passed, probed = increment(plan.passed, comparing & cured), increment(plan.probed, comparing)
 

@@ -130,7 +130,7 @@ class Pilot:
                 old["rewind"].statistics["snapshot"], inner_state, offload=self.offload
             )
             look = snapshot.look(present & policy.wants_look(plan, now), leaves, weights)
-            plan, orders = policy.decide(plan, now, look, refused, step)
+            plan, orders = policy.decide(plan, now, look, finite, spike, step)
             orders = jax.tree.map(lambda x: jnp.where(present, x, jnp.zeros_like(x)), orders)
             snapshot.obey(orders, weights)
             inner_state, trains = snapshot.inner_state, orders.trains
