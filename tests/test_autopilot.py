@@ -46,7 +46,7 @@ def step(tx, by_loss, carry, inputs):
     (params, state), (gain, target, factor) = carry, inputs
 
     def loss(params):
-        return factor * sum(jnp.sum((x - target) ** 2) / 2 for x in jax.tree.leaves(params))
+        return factor * sum(jnp.sum((params[key] - target) ** 2) / 2 for key in START)
 
     value, grads = jax.value_and_grad(loss)(params)
     if "loss_scale/scale" in (now := clipx.metrics(state)):
@@ -121,6 +121,25 @@ def test_a_change_of_data_costs_a_few_steps_and_no_step_size(change):
     assert kinds(state).count("data_change") == 1 and "rewind" not in kinds(state)
     assert (~log["pilot/applied"]).sum() <= 16 and log["rewind/rate_scale"].min() == 1
     assert_close(params["a"], [inputs[1][-50:].mean()] * 2, 0.1)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("masked", [-INF, -3e38, -1e9])
+@pytest.mark.parametrize(
+    "inputs",
+    [plan(target=during(200, STEPS, 4)), plan(gain=during(160, 161, 1e4))],
+    ids=["swap", "jump"],
+)
+def test_a_mask_among_the_weights_changes_nothing(inputs, masked, dtype):
+    def run(masked):
+        start = jax.tree.map(lambda x: x.astype(dtype), START | {"mask": array([0, masked])})
+        (params, state), _ = resume(PILOT, (start, PILOT.init(start)), inputs, True)
+        assert_same_bits(params["mask"], start["mask"])
+        return params["a"], clipx.summary(state, params).facts[:2]
+
+    (found, facts), (expected, plain) = run(masked), run(0)
+    assert_same_bits(found, expected)
+    assert facts == plain
 
 
 def test_a_long_burst_of_bad_data_is_waited_out():

@@ -169,6 +169,14 @@ def test_a_finite_spike_names_its_examples_and_layers(size):
     assert all(part in " ".join(str(found).split()) for part in ("moved", "randomness", "hardware"))
 
 
+def test_a_mask_among_the_weights_has_not_blown_up():
+    def loss(params, x):
+        return jnp.log(x @ params["w"]).sum() + jax.nn.softmax(params["mask"])[0]
+
+    found = clipx.explain(loss, {"w": W, "mask": jnp.array([0, -1e9])}, 0 * X)
+    assert "Keep its argument positive" in dict(found.facts)["Try"]
+
+
 def test_innocent_values_alone_are_no_fault():
     def loss(w, x):
         return jax.nn.softmax(jnp.where(x > -1, x @ w, -jnp.inf).at[:, 0].set(0))[:, 0].sum()

@@ -63,3 +63,11 @@ def spoils_weight(update: Array, weight: Array | None) -> Array:
 
 def _any_in(first: Array, second: Array) -> Array:
     return count_either(first, second) > 0
+
+
+def is_mask(greatest: Any) -> bool:
+    """Whether a leaf with this greatest value is an additive mask, however negative the rest is.
+
+    Weights that blow up do not leave their greatest value at exactly zero.
+    """
+    return bool(greatest == 0)

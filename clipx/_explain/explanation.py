@@ -13,6 +13,7 @@ import numpy as np
 from clipx._base import validate
 from clipx._base.display import as_lines, as_table, quoted
 from clipx._base.types import PyTree, is_traced
+from clipx._core.soundness import is_mask
 from clipx._explain.examples import failing_rows, heaviest_rows
 from clipx._explain.problem import Problem
 from clipx._explain.remedies import remedy
@@ -227,6 +228,8 @@ def _bad_operation(problem: Problem, origin: Origin, phase: str) -> Explanation:
 
 def _largest(x: Any) -> float:
     sizes = np.abs(np.asarray(x))
+    if is_mask(np.asarray(x).real.max(initial=-np.inf)):
+        return 0.0
     return float(sizes.max(initial=0, where=np.isfinite(sizes)))
 
 

@@ -12,6 +12,7 @@ from clipx._base import dtypes
 from clipx._base.display import listing
 from clipx._base.paths import flatten_with_paths, leaf_names, trained_part
 from clipx._base.types import Array, PyTree
+from clipx._core.soundness import is_mask
 from clipx._record.find import RecordView, foreign_arrays
 
 # A weight has blown up at the first size if the run is in trouble, and at the second in any run.
@@ -33,7 +34,7 @@ class Damage:
         return [
             name
             for name, (low, high) in self.weights.items()
-            if not high < np.inf or (suspicious and low == -np.inf)
+            if not high < np.inf or (suspicious and low == -np.inf and not is_mask(high))
         ]
 
     @property
@@ -44,7 +45,9 @@ class Damage:
     def blown_up(self, *, suspicious: bool) -> tuple[str, float] | None:
         """The leaf with the largest finite weight, and that weight, if no healthy model has one."""
         sizes = {
-            name: float(np.abs(x).max()) for name, x in self.weights.items() if np.isfinite(x).all()
+            name: float(np.abs(x).max())
+            for name, x in self.weights.items()
+            if np.isfinite(x).all() and not is_mask(x[1])
         }
         name = max(sizes, key=sizes.__getitem__, default=None)
         limit = _SUSPECT_WEIGHT if suspicious else _ABSURD_WEIGHT

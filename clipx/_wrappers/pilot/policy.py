@@ -245,7 +245,8 @@ def _follow_pace(
     # An old snapshot is further away, as at the end of a longer random walk.
     intervals = jnp.maximum((step - plan.saved_at).astype(jnp.float32) / _INTERVAL, 1)
     pace = look.distance / jnp.where(plan.saved_norm > 0, plan.saved_norm, 1) / jnp.sqrt(intervals)
-    pace = jnp.where(can_act, jnp.where(plan.starts_small, 0, pace), plan.pace)
+    pace = jnp.where(plan.starts_small, 0, jnp.where(jnp.isnan(pace), jnp.inf, pace))
+    pace = jnp.where(can_act, pace, plan.pace)
     fewer = ~refused & (look.live > 0) & (look.live < _SURVIVORS * plan.most_live)
     doubts = jnp.where(can_act & fewer & (pace > _FAST_PACE), plan.doubts + 1, 0)
     return plan._replace(pace=pace, doubts=doubts), doubts >= _CONFIRMATIONS

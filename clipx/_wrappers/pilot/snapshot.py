@@ -10,11 +10,10 @@ from jax import lax
 
 from clipx._base import dtypes, mesh, platform
 from clipx._base.types import Array, PyTree
-from clipx._core.measure import row_norms
 from clipx._core.scope import Leaves
-from clipx._core.select import count_either, seldom, sum_both
-from clipx._core.soundness import any_of, spoils_state
+from clipx._core.select import seldom
 from clipx._record import State
+from clipx._wrappers.pilot.look import is_spoiled, look_at
 from clipx._wrappers.pilot.policy import Look, Orders
 
 
@@ -74,7 +73,8 @@ class Snapshot:
         ) -> Look:
             values, weights, live = lax.stop_gradient((values, weights, live))
             copies, moments = lax.stop_gradient(self._loaded(buffers))
-            return _look(gradient, values, weights, copies, _spoiled(live, moments))
+            copies = list(map(_like, copies, weights))
+            return look_at(gradient, values, weights, copies, is_spoiled(live, moments))
 
         def skip(*_: Any) -> Look:
             return Look(*jnp.zeros(3, jnp.float32), *jnp.zeros(2, bool))
@@ -89,7 +89,7 @@ class Snapshot:
 
         def keep_weights(buffers: list[Array]) -> list[Array]:
             pairs = zip(self._loaded(buffers), weights, strict=True)
-            new = [jnp.where(orders.swaps, x - _like(w, x), _like(w, x)) for x, w in pairs]
+            new = [jnp.where(orders.swaps, _gap(x, _like(w, x)), _like(w, x)) for x, w in pairs]
             return [_stored(x, self._offload) for x in new]
 
         def keep_moments(buffers: list[Array]) -> list[Array]:
@@ -139,57 +139,14 @@ def _move(
         buffer = platform.choose(buffer, rows, cpu=_take_rows, other=lambda whole, _: whole)
     buffer, weight = _like(buffer, update), _like(weight, update)
     return jnp.where(
-        moves, jnp.where(jumps, buffer - weight, jnp.where(back, -buffer, buffer)), update
-    )
-
-
-def _look(
-    leaves: Leaves, gradient: list[Array], weights: list[Array], copies: list[Array], spoiled: Array
-) -> Look:
-    def total(parts: list[Array]) -> Array:
-        pairs = zip(parts, leaves.layouts, strict=True)
-        return sum((mesh.psum(x, layout.axes) for x, layout in pairs), jnp.zeros((), jnp.float32))
-
-    norms = row_norms(weights, leaves.layouts, 2)
-    swappable = jnp.ones((), bool)
-    if any(x.dtype.itemsize < 4 for x in weights):
-        swappable = _swappable(norms.value, row_norms(copies, leaves.layouts, 2).value, leaves)
-    distance = jnp.sqrt(total(list(map(_squared_distance, weights, copies))))
-    return Look(
-        norm=norms.joint().value.astype(jnp.float32),
-        distance=jnp.where(jnp.isnan(distance), jnp.inf, distance),
-        live=total(list(map(_count_nonzero, gradient))) / np.float32(leaves.sizes.sum()),
-        swappable=swappable,
-        spoiled=mesh.pmean_if_varying(spoiled.astype(jnp.float32), leaves.named_axes) > 0,
+        moves, jnp.where(jumps, _gap(buffer, weight), jnp.where(back, -buffer, buffer)), update
     )
 
 
 @jax.jit
-def _squared_distance(x: Array, y: Array) -> Array:
-    difference = dtypes.widen(x) - dtypes.widen(_like(y, x))
-    squares = (difference * jnp.conj(difference)).real.astype(jnp.float32)
-    # Two unequal parts, since XLA would make a plain sum again of anything simpler.
-    return sum_both(0.25 * squares, 0.75 * squares)
-
-
-@jax.jit
-def _count_nonzero(x: Array) -> Array:
-    return count_either(x.real < 0, x.real > 0)
-
-
-def _spoiled(live: list[Array], saved: list[Array]) -> Array:
-    """Whether the inner state holds NaN or Inf. Only a scalar may have been infinite all along."""
-    pairs = [(x, y) for x, y in zip(live, saved, strict=True) if dtypes.is_inexact(x)]
-    sums = [dtypes.widen(x).sum() for x, _ in pairs if x.ndim]
-    scalars = [x for x, _ in pairs if not x.ndim], [y for x, y in pairs if not x.ndim]
-    return any_of([~jnp.isfinite(x) for x in sums]) | spoils_state(*scalars)
-
-
-def _swappable(norms: Array, saved: Array, leaves: Leaves) -> Array:
-    """Whether no row of narrow weights has outgrown both its copy and the typical weight."""
-    roots = np.sqrt(leaves.sizes).astype(np.float32)
-    typical = jnp.linalg.norm(saved).astype(jnp.float32) / np.linalg.norm(roots)
-    return jnp.all(norms <= 8 * jnp.maximum(saved, typical * roots))
+def _gap(x: Array, y: Array) -> Array:
+    """`x - y`, which is zero for two equal infinities too. A mask may hold those."""
+    return jnp.where(x == y, np.zeros((), x.dtype), x - y)
 
 
 def _take_rows(x: Array, rows: Array) -> Array:
