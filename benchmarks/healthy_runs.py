@@ -82,6 +82,20 @@ def sparse_rewards(entropy: float) -> Any:
     return scenario
 
 
+def factorization(protect: Any, key: jax.Array, by_loss: bool) -> Any:
+    """Two tables start near zero, and grow many times over before the loss begins to fall."""
+    true = normal(jax.random.key(3), (2, 1000, 8))
+
+    def loss(tables: jax.Array, key: jax.Array, _: Any = None, n: int = 256) -> jax.Array:
+        i, j = jax.random.randint(key, (2, n), 0, 1000)
+        wanted = (true[0, i] * true[1, j]).sum(-1) / 8**0.5
+        return jnp.mean(((tables[0][i] * tables[1][j]).sum(-1) - wanted) ** 2)
+
+    start = list(0.01 * normal(key, (2, 1000, 16)))
+    score = functools.partial(loss, key=jax.random.key(9), n=4096)
+    return fit(protect(optax.adam(1e-2)), start, loss, score, key, by_loss)
+
+
 def dqn(protect: Any, key: jax.Array, by_loss: bool) -> Any:
     """Q-learning on a slippery corridor. Its values grow towards 20, and its loss with them."""
     tx, states = protect(optax.adam(3e-3)), jnp.eye(8)
@@ -150,6 +164,7 @@ SCENARIOS = {
     "negative loss": regression(lambda p, key, _: error(p, key) - 50),
     "warm restarts": regression(lambda p, key, _: error(p, key), RESTARTS),
     "change of data": regression(changing, teacher=1),
+    "small weights on a plateau": factorization,
     "DQN": dqn,
     "GAN": gan,
     "unrouted expert": unrouted_expert,

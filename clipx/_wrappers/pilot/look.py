@@ -1,5 +1,7 @@
 """What the policy needs to know about the weights, from comparing them with the snapshot."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ import numpy as np
 from clipx._base import dtypes, mesh
 from clipx._base.types import Array
 from clipx._core.measure import row_norms
-from clipx._core.scope import Leaves
+from clipx._core.scope import Layout, Leaves
 from clipx._core.select import count_either, sum_both
 from clipx._core.soundness import any_of, spoils_state
 from clipx._wrappers.pilot.policy import Look
@@ -31,11 +33,24 @@ def look_at(
     norm, distance = (jnp.sqrt(total([pair[i] for pair in sums])) for i in range(2))
     return Look(
         norm=jnp.where(jnp.isnan(norm), jnp.inf, norm),
+        ordinary=jnp.float32(math.sqrt(sum(map(_least_square, weights, leaves.layouts)))),
         distance=jnp.where(jnp.isnan(distance), jnp.inf, distance),
         live=total(list(map(_count_nonzero, gradient))) / np.float32(leaves.sizes.sum()),
         swappable=swappable,
         spoiled=mesh.pmean_if_varying(spoiled.astype(jnp.float32), leaves.named_axes) > 0,
     )
+
+
+def _least_square(weight: Array, layout: Layout) -> float:
+    """The least squared norm that the usual initializers give a leaf of this shape.
+
+    They give a matrix about 1 for each output, or for each row of a table. A layer may have four
+    times as many inputs as outputs, so this takes a quarter of the longer side.
+    """
+    shape = list(weight.shape)
+    for i, axes in enumerate(layout.split):
+        shape[i] *= mesh.size(axes)
+    return max(math.prod(shape[:-1]), shape[-1]) / 4 if weight.ndim > 1 else 0
 
 
 @jax.jit

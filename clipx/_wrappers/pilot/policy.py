@@ -37,6 +37,8 @@ _CALM_PACE, _SLOW_PACE, _FAST_PACE, _WILD_PACE = 0.06, 0.15, 0.25, 0.8
 _LEAST_NORM = 1.0
 # A wild run is also rewound if its weights grow this much between two looks, to no avail.
 _DRIFT, _STILL_GROWING = 1.3, 1.05
+# Growth is no sign of harm until the weights are this many times the least that is ordinary.
+_ORDINARY_GROWTH = 2.0
 # Units are dying if the share of non-zero gradient values is this far down on several steps.
 _SURVIVORS, _CONFIRMATIONS = 0.45, 3
 # Past this many times the snapshot's norm, a swap would lose the snapshot to rounding.
@@ -81,6 +83,7 @@ class Look(NamedTuple):
     """What a look at the weights and the inner state found. All zero if there was none."""
 
     norm: Array
+    ordinary: Array  # The least norm that usual initializers give weights of these shapes.
     distance: Array  # Between the weights and the snapshot.
     live: Array  # The share of the gradient's values that are not zero.
     swappable: Array  # No row has grown so much that a swap would lose it.
@@ -162,11 +165,11 @@ def decide(
     # Rule 1: a run that moves so fast that it does itself harm goes back at once.
     plan, dying = _follow_pace(plan, look, can_act, refused, step)
     wild_pace = plan.pace > _WILD_PACE
-    reckless = wild_pace & (health.overshot | _adrift(plan, health, look))
+    outgrown = look.norm > _ORDINARY_GROWTH * look.ordinary
+    reckless = wild_pace & (health.overshot | (outgrown & _adrift(plan, health, look)))
     # A run that was rewound for its pace needs no second proof that a fast one harms it.
-    reckless |= (
-        plan.hasty & (plan.pace > _FAST_PACE) & (look.norm > _STILL_GROWING * plan.latest_norm)
-    )
+    growing = outgrown & (look.norm > _STILL_GROWING * plan.latest_norm)
+    reckless |= plan.hasty & (plan.pace > _FAST_PACE) & growing
     broken = can_act & (look.spoiled | dying | reckless)
     troubled = can_act & _troubled(plan, health)
     floor = jnp.where(plan.starts_small, 10 * _LEAST_NORM, 0)
@@ -244,7 +247,9 @@ def _follow_pace(
     """Notes the pace, and returns whether it is killing units."""
     # An old snapshot is further away, as at the end of a longer random walk.
     intervals = jnp.maximum((step - plan.saved_at).astype(jnp.float32) / _INTERVAL, 1)
-    pace = look.distance / jnp.where(plan.saved_norm > 0, plan.saved_norm, 1) / jnp.sqrt(intervals)
+    # Weights that start small grow to an ordinary size in any healthy run, often on a plateau.
+    size = jnp.maximum(plan.saved_norm, look.ordinary)
+    pace = look.distance / jnp.where(size > 0, size, 1) / jnp.sqrt(intervals)
     pace = jnp.where(plan.starts_small, 0, jnp.where(jnp.isnan(pace), jnp.inf, pace))
     pace = jnp.where(can_act, pace, plan.pace)
     fewer = ~refused & (look.live > 0) & (look.live < _SURVIVORS * plan.most_live)

@@ -77,7 +77,7 @@ class Snapshot:
             return look_at(gradient, values, weights, copies, is_spoiled(live, moments))
 
         def skip(*_: Any) -> Look:
-            return Look(*jnp.zeros(3, jnp.float32), *jnp.zeros(2, bool))
+            return Look(*jnp.zeros(4, jnp.float32), *jnp.zeros(2, bool))
 
         buffers = self._weights, self._moments
         return seldom(wanted, read, skip, gradient.values, weights, self._live_part, buffers)
