@@ -7,7 +7,7 @@ import optax.contrib
 import pytest
 from catalog import parameters, stream
 from flax.training.train_state import TrainState
-from support import INF, NAN, array, assert_close, assert_same_bits, run
+from support import INF, NAN, array, assert_close, assert_same_bits, once, run
 
 import clipx
 
@@ -128,3 +128,21 @@ def test_a_loss_under_the_wrong_keyword_gets_one_warning(wrap):
 def test_check_updates_outside_an_accumulation_is_refused(accumulate):
     with pytest.raises(ValueError, match="Put the accumulation outside"):
         clipx.guard(accumulate(optax.adam(0.1), 2), check_updates=True).init(array(0))
+
+
+def test_spoilt_batch_statistics_are_not_blamed_on_the_optimizer():
+    params = {"w": jnp.ones(2)}
+    _, state = once(clipx.guard(optax.adam(0.1)), {"w": array([NAN, 1])}, params)
+    for spoilt, by_optimizer in (("mean", False), ("w", True)):
+        variables = params | {"mean": jnp.zeros(2)} | {spoilt: array([NAN, 0])}
+        with pytest.raises(clipx.NonFiniteGradientError) as caught:
+            clipx.raise_if_nonfinite(state, variables)
+        for text in (str(caught.value), " ".join(clipx.summary(state, variables).advice)):
+            assert ("the optimizer made" in text) == by_optimizer
+            assert ("BatchNorm" in text) != by_optimizer
+
+
+def test_a_frozen_leaf_that_stops_the_run_gets_its_cure():
+    grads, tx = {"w": jnp.ones(2), "power": array(NAN)}, clipx.guard(optax.adam(0.1))
+    _, state = run(tx, [grads] * 3)
+    assert "stop_gradient" in " ".join(clipx.summary(state, {"w": 1, "power": 1}).advice)

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from clipx._base.display import listing, quoted
+from clipx._readers.fetch import Run
 from clipx._readers.layers import bad_layers
+from clipx._readers.rows import uncovered
 from clipx._record.fields import Field, Fields
 from clipx._record.find import RecordView, walk
 
@@ -26,8 +28,22 @@ def floor_advice(record: RecordView) -> str:
     )
 
 
-def damage_advice(roots: list[RecordView]) -> str:
+def only_outside(run: Run, *, suspicious: bool) -> bool:
+    """Whether all the damage is in leaves that no record covers, such as BatchNorm statistics."""
+    bad = run.damage.bad_weights(suspicious=suspicious)
+    return bool(bad) and not run.damage.bad_state and uncovered(run.roots, run.damage.weights, bad)
+
+
+def damage_advice(run: Run, *, suspicious: bool) -> str:
     """What to do about non-finite weights or moments."""
+    roots = run.roots
+    if only_outside(run, suspicious=suspicious):
+        return (
+            "clipx checks no gradient for those leaves, and the others are finite. If they are "
+            "statistics such as BatchNorm's, a bad forward pass wrote them, which no skip can hold "
+            "back. Restore them, and keep their old values whenever `clipx.was_skipped` is true. "
+            + how_to_explain(roots)
+        )
     if not any(found.skips for found in walk(roots)):
         return "Restore a checkpoint, and wrap the optimizer in `clipx.guard`."
     cure = "Restore a checkpoint"
@@ -119,4 +135,7 @@ def nonfinite_advice(
         if bad_loss is None and layers is None and 2 * len(bad) > len(names):
             # A ReLU passes no gradient where its input is NaN, so such a NaN may spare some leaves.
             where += ". With so many leaves marked, check the loss and the batch too"
-    return f"{where} {when}. {how_to_explain(roots, lasting=lasting)}"
+    advice = f"{where} {when}. {how_to_explain(roots, lasting=lasting)}"
+    if lasting and not bad_loss and 0 < 2 * len(bad) <= len(names):
+        advice += " If those leaves are frozen, put them behind `jax.lax.stop_gradient`."
+    return advice

@@ -168,7 +168,7 @@ def _ruin(
     """Advises on a run whose weights are, or may be, past saving. Returns whether they are."""
     if damage := run.damage.describe(suspicious=suspicious):
         out.facts.append(("Damage", "\n".join(damage)))
-        out.advice.append(damage_advice(run.roots))
+        out.advice.append(damage_advice(run, suspicious=suspicious))
         return True
     if blown := run.damage.blown_up(suspicious=suspicious or out.verdict.in_trouble):
         out.advice.append(blown_up_advice(run.roots, *blown))

@@ -113,7 +113,7 @@ def _error(run: Run, namer: Namer, tolerate: int) -> NonFiniteGradientError | No
     failed = [pair for pair in named if pair[0].longest_streak > tolerate]
     suspicious = any(found.streak for found in checks)
     damage = run.damage.describe(suspicious=suspicious)
-    cure = damage_advice(run.roots)
+    cure = damage_advice(run, suspicious=suspicious)
     if not failed:
         if not damage:
             return None

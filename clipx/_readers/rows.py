@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from clipx._base.paths import FP8_COLLECTION, flatten_with_paths, is_hole, leaf_
 from clipx._base.types import PyTree
 from clipx._core.scope import Scope
 from clipx._record.fields import Fields
-from clipx._record.find import RecordView
+from clipx._record.find import RecordView, walk
 from clipx._record.streaks import FIRST
 from clipx._record.write import leaf_ids
 
@@ -24,8 +24,7 @@ class Namer:
         self._table: dict[tuple[int, ...], str] | None = None
         if params is not None:
             names = [name for part in _readings(params) for name in _leaf_names(part)]
-            # NNX parameters that were restored without a target keep their boxes as dicts.
-            names += [re.sub(r"/(raw_)?value$", "", name) for name in names]
+            names += list(map(_unboxed_name, names))
             self._table = dict(zip(map(tuple, leaf_ids(names).tolist()), names, strict=True))
 
     @property
@@ -53,6 +52,22 @@ class Namer:
                 )
             names.append(_row_name(name, layer))
         return names
+
+
+def uncovered(roots: list[RecordView], names: Collection[str], chosen: Collection[str]) -> bool:
+    """Whether the records cover some of the leaves `names`, but none of those `chosen`."""
+    known = {row[:2] for found in walk(roots) for row in row_ids(found)}
+
+    def covered(names: Collection[str]) -> bool:
+        ids = leaf_ids([*names, *map(_unboxed_name, names)])
+        return any(tuple(row) in known for row in ids.tolist())
+
+    return covered(names) and not covered(chosen)
+
+
+def _unboxed_name(name: str) -> str:
+    """NNX parameters that were restored without a target keep their boxes as dicts."""
+    return re.sub(r"/(raw_)?value$", "", name)
 
 
 def _readings(params: PyTree) -> list[PyTree]:

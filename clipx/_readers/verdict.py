@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clipx._base.display import listing
+from clipx._readers.advice import only_outside
 from clipx._readers.fetch import Run
 from clipx._readers.health import describe_trouble, needs_help, with_rewinds
 from clipx._readers.history import Timeline
@@ -52,6 +53,8 @@ def verdict_of(run: Run, timeline: Timeline | None, found: list[Incident], namer
         verdict = _climbed(timeline) or _died(timeline, namer)
 
     since = verdict.since if verdict else None if streak is None else int(streak.streak_start)
+    if only_outside(run, suspicious=streak is not None):
+        return Verdict("diverged", since, "NaN or Inf got into leaves that clipx does not protect")
     if run.damage.describe(suspicious=streak is not None):
         return Verdict("diverged", since, "NaN or Inf got into the weights or the optimizer")
     if blown := run.damage.blown_up(suspicious=bool(verdict or streak)):
