@@ -108,3 +108,16 @@ def test_misuse():
         clipx.keep_batch(GUARD, {"text": "a"})
     with pytest.raises(ValueError, match="Nothing in `state` keeps a batch"):
         clipx.kept_batch(GUARD.init(array(1)))
+
+
+def test_the_batch_of_an_nnx_checkpoint_that_was_restored_without_a_target(tmp_path):
+    batch = {"x": {"value": array([7, 8])}, "key": jax.random.key(3)}
+    model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, clipx.keep_batch(GUARD, batch), wrt=nnx.Param)
+    optimizer.update(model, jax.tree.map(lambda x: x * NAN, nnx.state(model)), batch=batch)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", nnx.state(optimizer))
+        checkpointer.wait_until_finished()
+        found = clipx.kept_batch(checkpointer.restore(tmp_path / "saved"))
+    assert_same_bits(found["x"], batch["x"])
+    assert found["key"] == batch["key"]

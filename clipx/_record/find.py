@@ -163,6 +163,9 @@ def _collect(state: PyTree, outer: Path = ()) -> list[RecordView]:
 def _view(node: Any, inside: list[RecordView], place: Path) -> RecordView:
     record, statistics = _field(node, "record"), _field(node, "statistics")
     scalars, per_leaf, notes = (_unboxed(_field(record, name)) for name in Record._fields[1:])
+    if isinstance(next(iter(_field(record, _MARK).values())), Mapping):
+        # A checkpoint of NNX that was restored without a target has a dict around each array.
+        statistics = jax.tree.map(unbox, statistics, is_leaf=_is_dict_around_array)
     return RecordView(
         *_tag(node),
         scalars,
@@ -173,6 +176,10 @@ def _view(node: Any, inside: list[RecordView], place: Path) -> RecordView:
         place,
         _field(node, "inner_state"),
     )
+
+
+def _is_dict_around_array(node: Any) -> bool:
+    return isinstance(node, Mapping) and any(hasattr(x, "shape") for x in node.values())
 
 
 def _is_multi_steps(node: Any) -> bool:
