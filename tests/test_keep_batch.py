@@ -106,6 +106,11 @@ def test_misuse():
             misplaced.init(array(1))
     with pytest.raises(TypeError, match="'text' is 'a'"):
         clipx.keep_batch(GUARD, {"text": "a"})
+    with pytest.raises(TypeError, match="'text' is 'a'"):
+        tx.update(array(1), tx.init(array(1)), batch={"text": "a"})
+    for flag in (True, False):
+        with pytest.raises(ValueError, match="Pass an example batch"):
+            clipx.autopilot(optax.sgd(0.1), keep=flag)
     with pytest.raises(ValueError, match="Nothing in `state` keeps a batch"):
         clipx.kept_batch(GUARD.init(array(1)))
 

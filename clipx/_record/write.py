@@ -32,6 +32,11 @@ class Recorder:
     def tag(self) -> str:
         return f"{self.kind}:{escape(self.name)}"
 
+    @property
+    def _who(self) -> str:
+        """For messages to a user who may have called only `guard` or `autopilot`."""
+        return f"The optimizer's {self.kind} part (name {self.name!r})"
+
     def new(
         self,
         leaves: Leaves,
@@ -67,15 +72,16 @@ class Recorder:
         if not isinstance(state, State) or self.tag not in state.record.clipx_v1:
             found = list(state.record.clipx_v1) if isinstance(state, State) else type(state)
             raise ValueError(
-                f"{self.kind} (name {self.name!r}) was given the state of something else: {found}. "
-                "Use its own `init`, or `clipx.wrap_state` for a run that is under way."
+                f"{self._who} was given the state of something else: {found}. The order is "
+                "`update(grads, state, params)`. Use the state from this optimizer's `init`, or "
+                "`clipx.wrap_state` for a run that is under way."
             )
         lengths = {x.shape[-1] for x in state.record.per_leaf.values()}
         checksum = state.record.clipx_v1[self.tag].shape[-1]
         if checksum != _checksum(leaves) or lengths - {leaves.rows}:
             shown = ", ".join(map(repr, leaves.names[:5])) + ", ..." * (len(leaves.names) > 5)
             raise ValueError(
-                f"{self.kind} was given a tree unlike the one given to `init`: its "
+                f"{self._who} was given a tree unlike the one given to `init`: its "
                 f"{len(leaves.names)} leaves ({shown}) differ in names, number or layers."
             )
         record, statistics = jax.tree.map(jnp.asarray, (state.record, state.statistics))

@@ -45,12 +45,9 @@ def keep_batch(inner: Optimizer, like: PyTree, *, specs: PyTree = None) -> Trans
     [7. 8.]
     """
     wrapped, recorder = validate.optimizer("inner", inner), Recorder("keep_batch", "kept")
-    paths, flat, _ = flatten_with_paths(like, is_leaf=lambda _: False)
-    if not flat:
-        raise ValueError(f"The example batch must hold at least one array, got {like!r}.")
-    for name, x in zip(leaf_names(paths), flat, strict=True):
-        if not (isinstance(x, int | float) or (hasattr(x, "shape") and x.dtype.name[:3] != "str")):
-            raise TypeError(f"The example batch must hold arrays, but {name!r} is {x!r}.")
+    if isinstance(like, bool) or not jax.tree.leaves(like):
+        raise ValueError(f"Pass an example batch, with at least one array. Got {like!r}.")
+    _require_arrays("The example batch", like)
 
     def init(params: PyTree) -> State:
         inner_state = wrapped.init(params)
@@ -105,12 +102,21 @@ def _zeros(x: Any) -> Any:
 def _checked(batch: PyTree, stored: PyTree) -> PyTree:
     if batch is None:
         raise ValueError("A batch is to be kept, but `update` was given no `batch=`.")
+    _require_arrays("`batch`", batch)
     batch = jax.lax.stop_gradient(as_stored(batch))
     found, wanted = (
         jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", t) for t in (batch, stored)
     )
     if found != wanted:
-        raise ValueError(
-            f"`batch` must be like the example, {wanted}, got {found}. Pad or drop a short batch."
-        )
+        kinds = [jax.tree.map(lambda x: (x.dtype, x.shape[1:]), t) for t in (batch, stored)]
+        hint = " Pad or drop a short batch." * (kinds[0] == kinds[1])
+        raise ValueError(f"`batch` must be like the example, {wanted}, got {found}.{hint}")
     return batch
+
+
+def _require_arrays(what: str, batch: PyTree) -> None:
+    paths, flat, _ = flatten_with_paths(batch, is_leaf=lambda _: False)
+    for name, x in zip(leaf_names(paths), flat, strict=True):
+        numeric = hasattr(x, "shape") and not x.dtype.name.startswith(("str", "bytes", "object"))
+        if not (numeric or isinstance(x, int | float)):
+            raise TypeError(f"{what} must hold arrays of numbers, but {name!r} is {x!r}.")

@@ -41,7 +41,8 @@ def autopilot(
     `raise_if_unhealthy` says why. All of this happens inside the compiled step.
 
     Pass `params` and `value=loss` to `update`, and add the updates to the weights unchanged:
-    nothing may scale them afterwards. Only `accumulate` and `dynamic_loss_scale` belong outside it.
+    nothing may scale them afterwards. Only `accumulate`, `dynamic_loss_scale` and `keep_batch`
+    belong outside it.
 
     Args:
       inner: The whole optimizer, learning rate included.
