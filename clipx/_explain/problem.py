@@ -142,7 +142,10 @@ class Problem:
         arrays = list(self.arrays)
         for i in self._rows[1]:
             x = arrays[i]
-            typed_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-            taken = x[rows] if typed_key else np.asarray(x)[rows]
+            if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+                bits = np.asarray(jax.random.key_data(x))[rows]
+                taken: Any = jax.random.wrap_key_data(bits, impl=jax.random.key_impl(x))
+            else:
+                taken = np.asarray(x)[rows]
             arrays[i] = jax.device_put(taken, x.sharding if x.committed else None)
         return arrays

@@ -193,3 +193,13 @@ def test_unreduced_gradients_cost_one_all_reduce_a_window(typed_at_init):
         text = step.lower(w, state, *inputs).compile().as_text()
     assert_close(w, expected, 1e-4)
     assert collectives(text) == ["all-reduce"] and not collectives(text[text.index("\nENTRY") :])
+
+
+def test_explain_takes_split_keys():
+    def loss(w, batch):
+        return (jnp.sqrt(w * batch["x"]) + jax.vmap(jax.random.normal)(batch["key"])).mean()
+
+    batch = {"x": jnp.ones(8).at[3].set(0), "key": jax.random.split(jax.random.key(0), 8)}
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        found = clipx.explain(loss, jnp.ones(()), jax.device_put(batch, jax.P(("x", "y"))))
+    assert (found.operation, found.examples) == ("sqrt", (3,))
