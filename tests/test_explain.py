@@ -169,6 +169,22 @@ def test_a_finite_spike_names_its_examples_and_layers(size):
     assert all(part in " ".join(str(found).split()) for part in ("moved", "randomness", "hardware"))
 
 
+@pytest.mark.parametrize("size", [16, 101])
+def test_a_finite_spike_in_a_loss_that_couples_its_rows(size):
+    def standardized(w, batch):
+        return ((batch[0] @ w).sum(-1) ** 2 * jax.nn.standardize(batch[1])).mean()
+
+    def contrastive(w, batch):
+        return -jnp.diag(jax.nn.log_softmax(batch[0] @ w @ batch[1].T)).mean()
+
+    x, y = np.random.default_rng(0).normal(size=(size, 4)), np.arange(size) % 3.0
+    spiked = edited(x, 5, 300 * x[5])
+    assert clipx.explain(standardized, W, (spiked, y)).examples == (5,)
+    assert clipx.explain(contrastive, jnp.eye(4), (spiked, -x)).examples[0] == 5
+    if size > 100:
+        assert "none stands out" in str(clipx.explain(standardized, W, (x, y)))
+
+
 def test_a_mask_among_the_weights_has_not_blown_up():
     def loss(params, x):
         return jnp.log(x @ params["w"]).sum() + jax.nn.softmax(params["mask"])[0]

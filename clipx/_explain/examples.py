@@ -8,6 +8,7 @@ import numpy as np
 
 # Each trial runs the model once.
 _MOST_TRIALS, _TRIALS_FOR_A_GOOD_PART, _SHOWN = 100, 10, 5
+_CLEAR_FALL = 0.2
 
 
 class Culprits(NamedTuple):
@@ -59,16 +60,45 @@ def _parts(rows: np.ndarray) -> Iterator[np.ndarray]:
             yield part
 
 
-def heaviest_rows(size: int, norm: Callable[[np.ndarray], float]) -> dict[int, float]:
-    """The rows with the largest gradients, largest first, each with its gradient's norm.
+def are_coupled(size: int, loss: Callable[[np.ndarray], float], tolerance: float) -> bool:
+    """Whether a row's loss depends on the other rows, as under BatchNorm or a contrastive loss.
 
-    A small batch is tried row by row. A large one is halved, always where the gradient is largest.
+    If it does not, two batches keep the sum of their losses when they exchange their halves.
     """
+    rows = np.arange(size)
+    others, first = np.roll(rows, size // 2), rows < size // 2
+    mixed = np.where(first, rows, others), np.where(first, others, rows)
+    losses = np.array([loss(batch) for batch in (rows, others, *mixed)])
+    if not np.isfinite(losses).all():
+        return True
+    return bool(abs(losses @ [1, 1, -1, -1]) > tolerance * abs(losses).max())
+
+
+def heaviest_rows(size: int, norm: Callable[[np.ndarray], float]) -> dict[int, float]:
+    """The rows with the largest gradients, largest first, each with its gradient's norm."""
+    # Unrelated gradients average to 1 / sqrt(n) of one of them.
+    return _top_rows(size, lambda part: norm(np.resize(part, size)) * len(part) ** 0.5)
+
+
+def telling_rows(size: int, norm: Callable[[np.ndarray], float]) -> dict[int, float]:
+    """The rows without which the batch's norm is clearly lower, each with that lower norm.
+
+    Coupled rows have no gradient of their own, so each is replaced by a neighbour instead.
+    """
+    rows = np.arange(size)
+    total = norm(rows)
+
+    def fall(part: np.ndarray) -> float:
+        return total - norm(np.where(np.isin(rows, part), np.roll(rows, len(part)), rows))
+
+    return {row: total - x for row, x in _top_rows(size, fall).items() if x >= _CLEAR_FALL * total}
+
+
+def _top_rows(size: int, weight: Callable[[np.ndarray], float]) -> dict[int, float]:
+    """A small batch is tried row by row. A large one is halved, always in its heaviest part."""
 
     def entry(part: np.ndarray) -> tuple[float, int, int]:
-        # Unrelated gradients average to 1 / sqrt(n) of one of them.
-        value = np.nan_to_num(norm(np.resize(part, size))) * len(part) ** 0.5
-        return -value, int(part[0]), int(part[-1]) + 1
+        return -np.nan_to_num(weight(part)), int(part[0]), int(part[-1]) + 1
 
     if size < 2:
         return {}

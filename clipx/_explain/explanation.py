@@ -8,13 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from clipx._base import validate
 from clipx._base.display import as_lines, as_table, quoted
 from clipx._base.types import PyTree, is_traced
 from clipx._core.soundness import is_mask
-from clipx._explain.examples import failing_rows, heaviest_rows
+from clipx._explain.examples import are_coupled, failing_rows, heaviest_rows, telling_rows
 from clipx._explain.problem import Problem
 from clipx._explain.remedies import remedy
 from clipx._explain.taint import Origin, Site, nonfinite, origins_of
@@ -234,22 +235,18 @@ def _largest(x: Any) -> float:
 
 
 def _finite(problem: Problem, loss: float, norms: np.ndarray, progress: _Progress) -> Explanation:
-    def norm(rows: np.ndarray) -> float:
-        progress("measuring the gradient of each example")
-        return math.hypot(*np.asarray(problem.norms(*problem.with_rows(rows)), np.float64))
-
     total, modules = math.hypot(*norms), dict[str, float]()
     for (_, name), x in zip(problem.names, norms, strict=False):
         modules[_module(name)] = modules.get(_module(name), 0) + (x / (total or 1)) ** 2
     top = [name for name in sorted(modules, key=lambda k: -modules[k])[:3] if modules[name] >= 0.01]
-    rows = heaviest_rows(problem.examples, norm) if total else {}
+    rows, examples = _carrying_rows(problem, progress) if total else ({}, "")
     facts = [
         ("Replay", f"All is finite: the loss is {loss:.4g}, and the gradient's norm {total:.4g}."),
         (
             "Layers",
             "\n".join(f"{modules[name]:.1%} of the squared norm: {quoted(name)}" for name in top),
         ),
-        ("Examples", ", ".join(f"{row} (norm {x:.3g})" for row, x in rows.items())),
+        ("Examples", examples),
         (
             "Note",
             "If the step itself was not finite, no line can be named from this replay. The weights "
@@ -259,3 +256,22 @@ def _finite(problem: Problem, loss: float, norms: np.ndarray, progress: _Progres
     ]
     kept = tuple(fact for fact in facts if fact[1])
     return Explanation(layer=top[0] if top else None, examples=tuple(rows), facts=kept)
+
+
+def _carrying_rows(problem: Problem, progress: _Progress) -> tuple[dict[int, float], str]:
+    """The examples that carry a finite gradient, and a text about them."""
+
+    def loss(rows: np.ndarray) -> float:
+        return float(problem.loss(*problem.with_rows(rows)))
+
+    def norm(rows: np.ndarray) -> float:
+        progress("measuring the gradient of each example")
+        return math.hypot(*np.asarray(problem.norms(*problem.with_rows(rows)), np.float64))
+
+    rounding = float(jnp.finfo(problem.forward.out_avals[0].dtype).eps)
+    if problem.examples < 2 or not are_coupled(problem.examples, loss, max(4 * rounding, 1e-4)):
+        rows = heaviest_rows(problem.examples, norm)
+        return rows, ", ".join(f"{row} (norm {x:.3g})" for row, x in rows.items())
+    rows = telling_rows(problem.examples, norm)
+    text = ", ".join(f"{row} (replacing it leaves a norm of {x:.3g})" for row, x in rows.items())
+    return rows, text or "none stands out: replacing any that was tried leaves most of the norm"
