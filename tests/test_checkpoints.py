@@ -99,6 +99,15 @@ def test_guard_goes_on_and_comes_off_a_running_optimizer(through, typed, tmp_pat
     assert_close((guarded + rest, plain), (expected[2:], unbroken))
 
 
+def test_an_nnx_optimizer_is_wrapped():
+    model = nnx.Linear(3, 4, rngs=nnx.Rngs(0))
+    old, new = (nnx.Optimizer(model, tx, wrt=nnx.Param) for tx in (ADAMW, clipx.guard(ADAMW)))
+    old.update(model, nnx.state(model))
+    new.opt_state = clipx.wrap_state(old.opt_state, new.opt_state)
+    new.update(model, nnx.state(model))
+    assert optax.tree.get(new.opt_state, "count")[...] == 2
+
+
 CLIPPED, GUARDED = optax.chain(optax.clip_by_global_norm(1.0), ADAMW), clipx.guard(ADAMW)
 
 
