@@ -239,7 +239,7 @@ def _finite(problem: Problem, loss: float, norms: np.ndarray, progress: _Progres
     for (_, name), x in zip(problem.names, norms, strict=False):
         modules[_module(name)] = modules.get(_module(name), 0) + (x / (total or 1)) ** 2
     top = [name for name in sorted(modules, key=lambda k: -modules[k])[:3] if modules[name] >= 0.01]
-    rows, examples = _carrying_rows(problem, progress) if total else ({}, "")
+    rows, examples = _carrying_rows(problem, total, progress) if total else ({}, "")
     facts = [
         ("Replay", f"All is finite: the loss is {loss:.4g}, and the gradient's norm {total:.4g}."),
         (
@@ -258,7 +258,9 @@ def _finite(problem: Problem, loss: float, norms: np.ndarray, progress: _Progres
     return Explanation(layer=top[0] if top else None, examples=tuple(rows), facts=kept)
 
 
-def _carrying_rows(problem: Problem, progress: _Progress) -> tuple[dict[int, float], str]:
+def _carrying_rows(
+    problem: Problem, total: float, progress: _Progress
+) -> tuple[dict[int, float], str]:
     """The examples that carry a finite gradient, and a text about them."""
 
     def loss(rows: np.ndarray) -> float:
@@ -271,7 +273,9 @@ def _carrying_rows(problem: Problem, progress: _Progress) -> tuple[dict[int, flo
     rounding = float(jnp.finfo(problem.forward.out_avals[0].dtype).eps)
     if problem.examples < 2 or not are_coupled(problem.examples, loss, max(4 * rounding, 1e-4)):
         rows = heaviest_rows(problem.examples, norm)
-        return rows, ", ".join(f"{row} (norm {x:.3g})" for row, x in rows.items())
+        # A mean of gradients cannot be longer than the longest, unless the rows are coupled too.
+        if max(rows.values(), default=total) >= 0.9 * total:
+            return rows, ", ".join(f"{row} (norm {x:.3g})" for row, x in rows.items())
     rows = telling_rows(problem.examples, norm)
     text = ", ".join(f"{row} (replacing it leaves a norm of {x:.3g})" for row, x in rows.items())
     return rows, text or "none stands out: replacing any that was tried leaves most of the norm"
