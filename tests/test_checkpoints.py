@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from catalog import ADAMW, NAMES, build, full_stack, parameters, stream
+from catalog import ADAM, ADAMW, NAMES, build, full_stack, parameters, stream
 from flax import nnx, serialization
 from support import assert_close, assert_same_bits, random_like, run
 
@@ -101,7 +101,7 @@ def test_guard_goes_on_and_comes_off_a_running_optimizer(through, typed, tmp_pat
 
 def test_an_nnx_optimizer_is_wrapped():
     model = nnx.Linear(3, 4, rngs=nnx.Rngs(0))
-    old, new = (nnx.Optimizer(model, tx, wrt=nnx.Param) for tx in (ADAMW, clipx.guard(ADAMW)))
+    old, new = (nnx.Optimizer(model, tx, wrt=nnx.Param) for tx in (ADAM, clipx.guard(ADAM)))
     old.update(model, nnx.state(model))
     new.opt_state = clipx.wrap_state(old.opt_state, new.opt_state)
     new.update(model, nnx.state(model))
