@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import optax.contrib
+import oracle
 import pytest
 from catalog import parameters, stream
 from support import INF, NAN, array, assert_close, assert_same_bits, once, random_like, run, scan
@@ -150,3 +151,13 @@ def test_changed_state_structure_is_an_error():
     inner = optax.GradientTransformation(lambda _: (), lambda g, s, p=None: (g, {"new": g}))
     with pytest.raises(ValueError, match="changed the structure of its state"):
         once(clipx.guard(inner), random_like(parameters(), 0))
+
+
+@pytest.mark.parametrize("size", [1e-3, 1.0, 1e30])
+def test_many_small_leaves_beside_a_large_one(size):
+    """On a GPU, the two kinds get their factor in different ways."""
+    grads = random_like(
+        [jnp.zeros(shape) for shape in [(), (3,), (2, 2)] * 3 + [(300, 300)]], 0, size
+    )
+    updates, _ = once(clipx.guard(optax.identity()), grads)
+    assert_close(updates, oracle.clip(grads, 1.0))

@@ -1,7 +1,7 @@
 """Multiplying by `limit / norm`, without losing range or bits."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,9 @@ from clipx._base import dtypes, platform
 from clipx._base.types import Array
 from clipx._core.norms import Norms
 from clipx._core.scope import Layout, starts
+
+# A GPU merges the kernels of leaves up to this size, if there are enough to pay for the vector.
+_QUICK_TO_RUN, _WORTH_MERGING = 2**16, 8
 
 
 class Factor(NamedTuple):
@@ -45,15 +48,40 @@ def clip_factor(norms: Norms, limit: Array) -> tuple[Factor, Array]:
 @functools.partial(jax.jit, static_argnums=1)
 def rescale_rows(values: list[Array], layouts: tuple[Layout, ...], factor: Factor) -> list[Array]:
     """Applies one factor to everything, or one to each row."""
-    first: list[Any] = starts(layouts)
     if factor.active.ndim:
-        # With its row hidden from XLA, a leaf's kernels are those of any leaf of its shape, and
-        # are compiled once.
-        factor, first = lax.optimization_barrier((factor, list(map(np.uint32, first))))
+        return _by_row(values, layouts, factor)
+
+    def each_alone() -> list[Array]:
+        return [rescale(x, factor) for x in values]
+
+    def small_ones_together() -> list[Array]:
+        # XLA for a GPU merges kernels that read the same vector, but not the same scalar (seen on
+        # jax 0.12). The optimizer's kernels for small leaves take longer to launch than to run.
+        # `make bench-gpu-compile` counts them.
+        copies = Factor(*(jnp.full(len(small), part) for part in factor))
+        scaled = _by_row([values[i] for i in small], (Layout(),) * len(small), copies)
+        done = dict(zip(small, scaled, strict=True))
+        return [done[i] if i in done else rescale(x, factor) for i, x in enumerate(values)]
+
+    small = [i for i, x in enumerate(values) if x.size <= _QUICK_TO_RUN]
+    if len(small) < _WORTH_MERGING:
+        return each_alone()
+    return platform.choose(cuda=small_ones_together, other=each_alone)
+
+
+def _by_row(values: list[Array], layouts: tuple[Layout, ...], factor: Factor) -> list[Array]:
+    # With its row hidden from XLA, a leaf's kernels are those of any leaf of its shape, and are
+    # compiled once.
+    factor, first = lax.optimization_barrier((factor, list(map(np.uint32, starts(layouts)))))
     return [
-        rescale(x, Factor(*(layout.local_entries(part, start, x) for part in factor)))
+        _rescale_from(start, x, layout, factor)
         for x, layout, start in zip(values, layouts, first, strict=True)
     ]
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _rescale_from(start: Array, x: Array, layout: Layout, factor: Factor) -> Array:
+    return rescale(x, Factor(*(layout.local_entries(part, start, x) for part in factor)))
 
 
 @jax.jit
