@@ -74,7 +74,10 @@ class Snapshot:
             values, weights, live = lax.stop_gradient((values, weights, live))
             copies, moments = lax.stop_gradient(self._loaded(buffers))
             copies = list(map(_like, copies, weights))
-            return look_at(gradient, values, weights, copies, is_spoiled(live, moments))
+            found = look_at(gradient, values, weights, copies, is_spoiled(live, moments))
+            # XLA for a GPU takes a branch of plain sums for cheap, and would run it on every step
+            # (seen on jax 0.12). `make bench-gpu-compile` shows that as passes.
+            return lax.optimization_barrier(found)
 
         def skip(*_: Any) -> Look:
             return Look(*jnp.zeros(4, jnp.float32), *jnp.zeros(2, bool))
