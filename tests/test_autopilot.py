@@ -194,6 +194,15 @@ def test_an_update_that_the_optimizer_spoils_is_kept_out_and_on_record(tx, gain)
     assert incident[:4] == (50, 3, "nonfinite", ("a", "b")) and "optimizer" in incident.detail
 
 
+def test_the_spoilt_leaf_is_told_from_others_of_its_shape():
+    params = {key: jnp.ones(size) for key, size in zip("abcd", (2, 3, 2, 2), strict=True)}
+    spoil = optax.masked(optax.scale(array([NAN, 1])), {key: key == "c" for key in params})
+    tx = clipx.autopilot(spoil, None, rewind=False)
+    updates, state = jax.jit(tx.update)(params, tx.init(params), params)
+    assert_close(updates, params | {"c": [0, 1]})
+    assert clipx.incidents(state, params)[0].leaves == ("c",)
+
+
 def test_no_weight_is_pushed_out_of_range():
     tx, weight = clipx.autopilot(optax.scale(6e4), None, rewind=False), array([6e4, 0], jnp.float16)
     updates, _ = tx.update(jnp.ones_like(weight), tx.init(weight), weight)

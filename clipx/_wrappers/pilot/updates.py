@@ -1,5 +1,6 @@
 """What a pilot lets out of the optimizer's updates."""
 
+import collections
 from typing import Any
 
 import jax
@@ -39,14 +40,30 @@ def finite_part(
     sizes = np.array([x.size for x in values], np.int64)
     order = np.argsort(sizes, kind="stable")
     within = np.cumsum(sizes[order]) <= max(_SEARCHED_VALUES, int(sizes.sum()) // 100)
-    searched = {*order[within], *order[:1]}
-    flags = [
-        spoils_weight(x, w) if i in searched else np.False_
-        for i, (x, w) in enumerate(zip(values, weights, strict=True))
-    ]
-    bad = jnp.stack(flags or [np.False_]).astype(jnp.float32)
+    # Leaves of one type are searched together, which saves a kernel for each.
+    groups = collections.defaultdict(list)
+    for i in sorted({*order[within], *order[:1]}):
+        x, w = values[i], weights[i]
+        joins = isinstance(w, jax.Array) and mesh.can_join(x) and mesh.can_join(w)
+        groups[(jax.typeof(x), jax.typeof(w)) if joins else i].append(i)
+    found, places = [np.zeros(1, bool)], np.zeros(max(len(values), 1), int)
+    for group in groups.values():
+        places[group] = sum(map(len, found)) + np.arange(len(group))
+        found.append(_spoil([values[i] for i in group], [weights[i] for i in group]))
+    bad = jnp.concatenate(found)[places].astype(jnp.float32)
     bad = mesh.pmean_if_varying(bad, leaves.named_axes) > 0
-    return list(map(_without_spoiled, values, weights)), bad[leaves.per_row(range(len(bad)))]
+    # Waiting for the search lets a GPU overwrite the weights that it reads, instead of copying
+    # them.
+    flags = [bad[i] if places[i] else np.True_ for i in range(len(values))]
+    kept = list(map(_without_spoiled, values, weights, flags))
+    return kept, bad[leaves.per_row(range(len(bad)))]
+
+
+@jax.jit
+def _spoil(updates: list[Array], weights: list[Any]) -> Array:
+    if len(updates) == 1:
+        return spoils_weight(updates[0], weights[0])[None]
+    return jax.vmap(spoils_weight)(jnp.stack(updates), jnp.stack(weights))
 
 
 @jax.jit
@@ -58,5 +75,6 @@ def _scaled(update: Array, weight: Array, rate: Array) -> Array:
 
 
 @jax.jit
-def _without_spoiled(update: Array, weight: Array | None) -> Array:
-    return jnp.where(jnp.isfinite(moved(update, weight)), update, np.zeros((), update.dtype))
+def _without_spoiled(update: Array, weight: Array | None, suspect: Array) -> Array:
+    spoils = suspect & ~jnp.isfinite(moved(update, weight))
+    return jnp.where(spoils, np.zeros((), update.dtype), update)
