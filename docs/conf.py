@@ -24,7 +24,8 @@ SECTIONS = {
         *(f"docs/{page}" for page in ("devices", "checkpoints", "moving", "choosing", "examples")),
     ],
     "Notebooks": ["notebooks/*"],
-    "Reference": ["docs/api", "docs/metrics", "docs/methods", "docs/performance", "CHANGELOG"],
+    "Reference": ["docs/api", "docs/metrics", "docs/methods", "CHANGELOG"],
+    "Measurements": ["docs/runs_saved", "docs/performance", "docs/accelerators"],
     "Full results": ["benchmarks/results/*"],
     "Development": ["docs/architecture", "CONTRIBUTING"],
 }
