@@ -135,3 +135,15 @@ def test_mechanize_in_bfloat16_under_the_loss_scale():
     params, inner = array([1, 2], jnp.bfloat16), optax.contrib.mechanize(optax.sgd(0.1))
     updates, _ = run(clipx.dynamic_loss_scale(inner, initial=1.0), [params] * 3, params)
     assert_same_bits(updates, run(inner, [array([1, 2])] * 3, array([1, 2]))[0])
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(2.0, -2.0), (NAN, 0.0), (INF, 0.0)])
+def test_a_bfloat16_step_has_the_derivative_of_plain_sgd_or_none(factor, expected):
+    tx = clipx.skip_nonfinite(optax.sgd(2.0))
+
+    def update(offset):
+        grads = (offset + array([factor])).astype(jnp.bfloat16)
+        return tx.update(grads, tx.init(grads))[0].astype(jnp.float32)[0]
+
+    value, slope = jax.jit(jax.value_and_grad(update))(0.0)
+    assert (value, slope) == (2 * expected, expected)

@@ -46,7 +46,7 @@ def constant_unless(ok: Array, x: Array) -> Array:
     What a refused step computes is thrown away, but its cotangent of zero can still meet an
     infinite derivative there and come back as NaN.
     """
-    return jnp.where(ok, x, jax.lax.stop_gradient(x))
+    return _where(ok, x, jax.lax.stop_gradient(x))
 
 
 def _zero_some(ok: Array, tree: PyTree, wanted: Any) -> PyTree:
@@ -61,7 +61,34 @@ def _zero_some(ok: Array, tree: PyTree, wanted: Any) -> PyTree:
 
 @jax.jit
 def _zero_all(ok: Array, values: list[Array]) -> list[Array]:
-    return [jnp.where(ok, x, np.zeros((), x.dtype)) for x in values]
+    return [_where(ok, x, np.zeros((), x.dtype)) for x in values]
+
+
+def _where(ok: Array, x: Array, other: Any) -> Array:
+    return _where_bfloat16(ok, x, other) if x.dtype == jnp.bfloat16 else jnp.where(ok, x, other)
+
+
+@jax.jit
+def _where_bfloat16(ok: Array, x: Array, other: Array) -> Array:
+    return platform.choose(
+        cpu=lambda: _where_by_bits(ok, x, other), other=lambda: jnp.where(ok, x, other)
+    )
+
+
+@jax.custom_jvp
+def _where_by_bits(ok: Array, x: Array, other: Array) -> Array:
+    """XLA on CPU selects bfloat16 as float32, and stores the result rather than repeat the cast
+    (seen on jax 0.10). The `bfloat16` benchmark shows that as scratch memory.
+    """
+    x, other = (jax.lax.bitcast_convert_type(y, jnp.uint16) for y in (x, other))
+    return jax.lax.bitcast_convert_type(jnp.where(ok, x, other), jnp.bfloat16)
+
+
+@_where_by_bits.defjvp
+def _where_by_bits_jvp(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    return _where_by_bits(*primals), jnp.where(primals[0], tangents[1], tangents[2])
 
 
 def count_either(first: Array, second: Array) -> Array:
