@@ -7,7 +7,7 @@ import optax.contrib
 import pytest
 from catalog import parameters, stream
 from flax.training.train_state import TrainState
-from support import INF, NAN, array, assert_close, assert_same_bits, once, run
+from support import INF, NAN, array, assert_close, assert_same_bits, once, run, wide
 
 import clipx
 
@@ -18,7 +18,8 @@ def train(tx, gradients, start=1.0, **extras):
     params = {"w": array([start, start])}
     state, update = tx.init(params), jax.jit(tx.update)
     for i, value in enumerate(gradients):
-        grads = {"w": value * params["w"] / start}
+        # In float64, since XLA may divide by 3e38 through a reciprocal that it flushes to zero.
+        grads = {"w": array(value * wide(params["w"]) / start)}
         updates, state = update(grads, state, params, **{k: v[i] for k, v in extras.items()})
         params = optax.apply_updates(params, updates)
     return params, state
