@@ -50,3 +50,21 @@ print(jax.jit(tx.update)(grads, tx.init(grads))[0])
 """
     done = python("-c", code)
     assert done.stdout.strip() == "[-1.5 -2. ]" and "could not fuse" in done.stderr
+
+
+def test_a_step_is_traced_once_in_a_fresh_process():
+    code = """
+import jax, optax, clipx
+weights, traces = jax.numpy.ones(2), []
+for wrap in (clipx.guard, clipx.autopilot):
+    tx = wrap(optax.adam(0.1))
+    @jax.jit
+    def step(state):
+        traces.append(wrap.__name__)
+        return tx.update(weights, state, weights)[1]
+    state = step(step(tx.init(weights)))
+clipx.explain(lambda w, x: (w * x).sum(), weights, weights)
+step(state)
+print(*traces)
+"""
+    assert python("-c", code).stdout.split() == ["guard", "autopilot"]

@@ -6,6 +6,8 @@ produced. The rest of the update reads the selected value, and all of it fuses i
 accepted step computes the same values either way, and all that a refused one computes is dropped.
 """
 
+import contextlib
+import importlib
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -18,6 +20,11 @@ import optax
 from clipx._base import dtypes
 from clipx._base.types import Array, PyTree, Transformation, is_traced
 from clipx._core.select import select, zero_unless
+
+# Loading `jax.extend` changes the key of `jit`'s cache (seen on jax 0.12). Left to the first trace,
+# that would compile the user's step twice. If it fails, `select_early` warns.
+with contextlib.suppress(AttributeError, ImportError):
+    importlib.import_module("clipx._core.replay")
 
 Step: TypeAlias = Callable[[], tuple[PyTree, PyTree]]
 _WRITES_TO_REF = (

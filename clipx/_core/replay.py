@@ -1,7 +1,7 @@
 """Evaluating a traced program one equation at a time.
 
-This leans on `jax.extend`, which changes between releases. Import it inside the function that needs
-it, so that `import clipx` works whatever happens there.
+This leans on `jax.extend`, which changes between releases. Import it only where a failure is
+caught, so that `import clipx` works whatever happens there.
 """
 
 from collections.abc import Sequence
