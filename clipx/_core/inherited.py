@@ -55,9 +55,11 @@ def noting_dtypes(params: PyTree) -> contextlib.AbstractContextManager[None]:
     return handing_down({"dtype": (leaf_names(paths), flat, kinds)})
 
 
-def as_stored(params: PyTree) -> PyTree:
+def in_own_dtypes(params: PyTree) -> PyTree:
     """The trained part of `params`, in the dtypes that it had before a wrapper widened it."""
-    table = (_context.value or {}).get("dtype", {})
+    if not is_set("dtype"):
+        return trained_part(params)
+    table = _context.value["dtype"]
     paths, flat, structure = flatten_with_paths(trained_part(params))
 
     def narrowed(name: str, x: Any) -> Any:

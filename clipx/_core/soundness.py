@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from clipx._base import dtypes
 from clipx._base.paths import flatten_with_paths
 from clipx._base.types import Array, PyTree
-from clipx._core.inherited import as_stored
+from clipx._core.inherited import in_own_dtypes
 from clipx._core.select import count_either
 
 
@@ -27,7 +27,7 @@ def spoils_weights(updates: PyTree, params: PyTree) -> Array:
 def weights_beside(updates: PyTree, params: PyTree) -> list[Any]:
     """For each leaf of `updates`, the weight that it will be added to, or None."""
     table = dict(zip(*flatten_with_paths(params)[:2], strict=True))
-    table |= dict(zip(*flatten_with_paths(as_stored(params))[:2], strict=True))
+    table |= dict(zip(*flatten_with_paths(in_own_dtypes(params))[:2], strict=True))
     paths, flat, _ = flatten_with_paths(updates, is_leaf=lambda _: False)
     found = [table.get(path) for path in paths]
     return [

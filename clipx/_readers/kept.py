@@ -4,7 +4,7 @@ import numpy as np
 
 from clipx._base.types import PyTree
 from clipx._readers.fetch import fetch
-from clipx._record.batches import as_given
+from clipx._record.batches import with_typed_keys
 from clipx._record.fields import Fields
 from clipx._record.find import find_records, walk, without_boxes
 
@@ -39,4 +39,4 @@ def kept_batch(state: PyTree) -> PyTree:
     latest = np.max(steps, axis=0)
     if latest.max() < 0:
         raise ValueError("No batch has been kept, since no step has been refused yet.")
-    return as_given(without_boxes(keepers[latest.argmax()].statistics["batch"]))
+    return with_typed_keys(without_boxes(keepers[latest.argmax()].statistics["batch"]))

@@ -12,7 +12,7 @@ from clipx._base.types import PyTree
 _KEY = "prng_key_"
 
 
-def as_stored(batch: PyTree) -> PyTree:
+def with_key_bits(batch: PyTree) -> PyTree:
     """`batch`, with each typed key replaced by `{"prng_key_<its kind>": its bits}`."""
 
     def stored(x: Any) -> Any:
@@ -23,8 +23,8 @@ def as_stored(batch: PyTree) -> PyTree:
     return jax.tree.map(stored, batch)
 
 
-def as_given(stored: PyTree) -> PyTree:
-    """A copy of the batch that `as_stored` was given."""
+def with_typed_keys(stored: PyTree) -> PyTree:
+    """A copy of the batch that `with_key_bits` was given."""
 
     def is_key(node: Any) -> bool:
         return isinstance(node, Mapping) and len(node) == 1 and str(*node).startswith(_KEY)

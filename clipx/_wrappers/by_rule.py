@@ -12,7 +12,7 @@ from clipx._core.learning import as_statistics, learn_if, observed
 from clipx._core.scope import Scope
 from clipx._record.streaks import track_streaks
 from clipx._record.write import Recorder, increment, revise
-from clipx._wrappers.skip import Evidence, Verdict, skip_transformation
+from clipx._wrappers.skip import Evidence, Ruling, skip_transformation
 
 
 class SkipRule(NamedTuple):
@@ -97,7 +97,7 @@ def skip_by_rule(
 ) -> Transformation:
     """A skip from `decide(norm, loss, statistics, step)`, its first statistics and its metrics."""
 
-    def judge(step: Evidence) -> Verdict:
+    def judge(step: Evidence) -> Ruling:
         joint, loss = step.norms.joint(), step.loss
         finite = joint.finite
         if loss is not None:
@@ -112,7 +112,7 @@ def skip_by_rule(
             norm=joint.value,
             **decision.scalars,
         )
-        return Verdict(~skipped, record, learn_if(finite, decision.statistics, step.statistics))
+        return Ruling(~skipped, record, learn_if(finite, decision.statistics, step.statistics))
 
     scalars = {"skipped": False, "skipped_steps": 0, "norm": 0.0, **scalars}
     return skip_transformation(

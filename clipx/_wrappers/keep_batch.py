@@ -12,7 +12,7 @@ from clipx._core.measure import measure
 from clipx._core.scope import Scope
 from clipx._core.soundness import any_of
 from clipx._record import State
-from clipx._record.batches import as_stored
+from clipx._record.batches import with_key_bits
 from clipx._record.find import accumulates, find_records, refused, walk
 from clipx._record.write import Recorder, advance
 
@@ -57,7 +57,7 @@ def keep_batch(inner: Optimizer, like: PyTree, *, specs: PyTree = None) -> Trans
                 "`clipx.autopilot` inside `keep_batch`."
             )
         notes = {"step": 0, "steps": 0, "kept_at": -1, "keeping": False}
-        empty = as_stored(jax.tree.map(_zeros, like))
+        empty = with_key_bits(jax.tree.map(_zeros, like))
         return State(recorder.new(_NO_LEAVES, {}, notes=notes), {"batch": empty}, inner_state)
 
     def update(
@@ -103,7 +103,7 @@ def _checked(batch: PyTree, stored: PyTree) -> PyTree:
     if batch is None:
         raise ValueError("A batch is to be kept, but `update` was given no `batch=`.")
     _require_arrays("`batch`", batch)
-    batch = jax.lax.stop_gradient(as_stored(batch))
+    batch = jax.lax.stop_gradient(with_key_bits(batch))
     found, wanted = (
         jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", t) for t in (batch, stored)
     )

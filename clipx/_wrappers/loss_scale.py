@@ -18,7 +18,7 @@ from clipx._record import Record
 from clipx._record.find import find_records, walk
 from clipx._record.streaks import track_streaks
 from clipx._record.write import Recorder, increment, require_wide, revise
-from clipx._wrappers.skip import Evidence, Verdict, skip_transformation
+from clipx._wrappers.skip import Evidence, Ruling, skip_transformation
 
 # The reciprocal of a scale up to this is still a normal float32.
 _LARGEST_DIVISOR = 2.0**120
@@ -78,13 +78,13 @@ def dynamic_loss_scale(
     validate.integer("interval", interval, 1)
     recorder, scope = Recorder("dynamic_loss_scale", name), Scope(mask, stacked, specs)
 
-    def judge(step: Evidence) -> Verdict:
+    def judge(step: Evidence) -> Ruling:
         require_wide("dynamic_loss_scale", step.record.now.scale)
         first, second, norms, bad_rows = _unscaling(step.record.now.scale, step.norms)
         unscaled = step.leaves.replace([_unscale(x, first, second) for x in step.leaves.values])
         floor = dtypes.scalar(min_scale, jnp.float32)
         record = _adapt(step.record, bad_rows, step.loss, dtypes.scalar(interval, jnp.int32), floor)
-        return Verdict(~jnp.any(bad_rows), record, changed=(unscaled, norms))
+        return Ruling(~jnp.any(bad_rows), record, changed=(unscaled, norms))
 
     return skip_transformation(
         inner,

@@ -7,7 +7,7 @@ from clipx._base.types import Optimizer, PyTree, Transformation
 from clipx._core.scope import Scope
 from clipx._record.streaks import track_streaks
 from clipx._record.write import Recorder
-from clipx._wrappers.skip import Evidence, Verdict, skip_transformation
+from clipx._wrappers.skip import Evidence, Ruling, skip_transformation
 
 
 def skip_nonfinite(
@@ -55,6 +55,6 @@ def skip_nonfinite(
     return skip_transformation(inner, recorder, scope, _judge, check_updates=check_updates)
 
 
-def _judge(step: Evidence) -> Verdict:
+def _judge(step: Evidence) -> Ruling:
     finite = jnp.all(step.norms.finite)
-    return Verdict(finite, track_streaks(step.record, ~step.norms.finite, ~finite))
+    return Ruling(finite, track_streaks(step.record, ~step.norms.finite, ~finite))

@@ -35,7 +35,7 @@ class Evidence(NamedTuple):
     statistics: PyTree
 
 
-class Verdict(NamedTuple):
+class Ruling(NamedTuple):
     """What a judge decides. One that changes the gradient returns it with its norms."""
 
     accepted: Array
@@ -48,7 +48,7 @@ def skip_transformation(
     inner: Optimizer,
     recorder: Recorder,
     scope: Scope,
-    judge: Callable[[Evidence], Verdict],
+    judge: Callable[[Evidence], Ruling],
     *,
     scalars: Mapping[str, Any] | None = None,
     notes: Mapping[str, Any] | None = None,
@@ -104,19 +104,19 @@ def skip_transformation(
         record, statistics, inner_state = recorder.open(state, leaves, start)
         loss = given_loss(recorder.kind, scope, updates, extra) if reads_loss else None
         norms = measure(leaves)
-        verdict = judge(Evidence(leaves, norms, loss, record, statistics))
-        updates, norms = verdict.changed or (updates, norms)
+        ruling = judge(Evidence(leaves, norms, loss, record, statistics))
+        updates, norms = ruling.changed or (updates, norms)
         given = None if params is None else inner_params(params)
 
         def run(ok: Array) -> tuple[PyTree, PyTree]:
             with contextlib.nullcontext() if given is params else noting_dtypes(params):
                 return run_if(ok, wrapped, scope, updates, norms, inner_state, given, extra)
 
-        ok, new_record = verdict.accepted, verdict.record
+        ok, new_record = ruling.accepted, ruling.record
         if getattr(wrapped, "screens", False):
             ok |= ~new_record.now.ok  # Only routine overflows are kept from it.
         if check_updates:
-            # A trial whose results are only reduced takes no memory. Keeping them until the verdict
+            # A trial whose results are only reduced takes no memory. Keeping them until the ruling
             # is known would take a second copy of the state, and four times as long on CPU.
             trial, trial_state = run(ok)
             arrays = ([x for _, x in foreign_arrays(tree)] for tree in (trial_state, inner_state))
@@ -127,7 +127,7 @@ def skip_transformation(
             new_record = jax.tree.map(functools.partial(jnp.where, unsound), refused, new_record)
             ok &= ~unsound
         result, new_state = run(ok)
-        return result, State(new_record, verdict.statistics, new_state)
+        return result, State(new_record, ruling.statistics, new_state)
 
     return Transformation(init, update)
 

@@ -10,7 +10,7 @@ import numpy as np
 from clipx._base import dtypes, mesh
 from clipx._base.paths import flatten_with_paths
 from clipx._base.types import Array, PyTree
-from clipx._core.inherited import as_stored
+from clipx._core.inherited import in_own_dtypes
 from clipx._core.scope import Leaves
 from clipx._core.soundness import moved, spoils_weight
 
@@ -33,7 +33,7 @@ def finite_part(
     values = leaves.pick(flat)
     weights: list[Any] = [None] * len(values)
     if params is not None:
-        weights = leaves.matching(as_stored(params), caller)
+        weights = leaves.matching(in_own_dtypes(params), caller)
     if rate is not None:
         values = [_scaled(x, w, rate) for x, w in zip(values, weights, strict=True)]
 
