@@ -12,6 +12,7 @@ from clipx._base import dtypes, platform
 from clipx._base.types import Array
 from clipx._core.norms import Norms
 from clipx._core.scope import Layout, starts
+from clipx._core.select import where_by_bits
 
 # A GPU merges the kernels of leaves up to this size, if there are enough to pay for the vector.
 _QUICK_TO_RUN, _WORTH_MERGING = 2**16, 8
@@ -106,22 +107,21 @@ def _select(active: Array, scaled: Array, x: Array) -> Array:
     return jnp.where(active, scaled.astype(x.dtype), x)
 
 
-@jax.custom_jvp
 def _select_bfloat16(active: Array, scaled: Array, x: Array) -> Array:
-    """`_select` on the bits, rounding to nearest even. `scaled` is finite where `active`.
+    return where_by_bits(active, _rounded(scaled.astype(jnp.float32)), x)
+
+
+@jax.custom_jvp
+def _rounded(x: Array) -> Array:
+    """A finite float32 as the nearest bfloat16, with ties to even.
 
     XLA on CPU rates a cast to bfloat16 too costly to repeat in each consumer, and would store the
     whole clipped gradient instead (seen on jax 0.10 to 0.12). This can go once the `bfloat16`
     benchmark shows no scratch memory without it.
     """
-    bits = lax.bitcast_convert_type(scaled.astype(jnp.float32), jnp.uint32)
+    bits = lax.bitcast_convert_type(x, jnp.uint32)
     rounded = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(jnp.uint16)
-    chosen = jnp.where(active, rounded, lax.bitcast_convert_type(x, jnp.uint16))
-    return lax.bitcast_convert_type(chosen, jnp.bfloat16)
+    return lax.bitcast_convert_type(rounded, jnp.bfloat16)
 
 
-@_select_bfloat16.defjvp
-def _select_bfloat16_jvp(
-    primals: tuple[Array, ...], tangents: tuple[Array, ...]
-) -> tuple[Array, Array]:
-    return _select_bfloat16(*primals), _select(primals[0], *tangents[1:])
+_rounded.defjvps(lambda tangent, _, __: tangent.astype(jnp.bfloat16))

@@ -71,12 +71,12 @@ def _where(ok: Array, x: Array, other: Any) -> Array:
 @jax.jit
 def _where_bfloat16(ok: Array, x: Array, other: Array) -> Array:
     return platform.choose(
-        cpu=lambda: _where_by_bits(ok, x, other), other=lambda: jnp.where(ok, x, other)
+        cpu=lambda: where_by_bits(ok, x, other), other=lambda: jnp.where(ok, x, other)
     )
 
 
 @jax.custom_jvp
-def _where_by_bits(ok: Array, x: Array, other: Array) -> Array:
+def where_by_bits(ok: Array, x: Array, other: Array) -> Array:
     """XLA on CPU selects bfloat16 as float32, and stores the result rather than repeat the cast
     (seen on jax 0.10). The `bfloat16` benchmark shows that as scratch memory.
     """
@@ -84,11 +84,11 @@ def _where_by_bits(ok: Array, x: Array, other: Array) -> Array:
     return jax.lax.bitcast_convert_type(jnp.where(ok, x, other), jnp.bfloat16)
 
 
-@_where_by_bits.defjvp
+@where_by_bits.defjvp
 def _where_by_bits_jvp(
     primals: tuple[Array, ...], tangents: tuple[Array, ...]
 ) -> tuple[Array, Array]:
-    return _where_by_bits(*primals), jnp.where(primals[0], tangents[1], tangents[2])
+    return where_by_bits(*primals), jnp.where(primals[0], tangents[1], tangents[2])
 
 
 def count_either(first: Array, second: Array) -> Array:
