@@ -1,6 +1,5 @@
 """The one read of the gradient: a norm for each row, from which everything else follows."""
 
-import collections
 import contextlib
 import contextvars
 import functools
@@ -13,6 +12,7 @@ import numpy as np
 
 from clipx._base import dtypes, mesh, platform
 from clipx._base.types import Array
+from clipx._core.grouping import by_group
 from clipx._core.norms import (
     PLAIN_ORDERS,
     Norms,
@@ -124,28 +124,24 @@ def _power_sums(
 ) -> Array:
     """This device's power sum for each row. Small leaves of a shape share a sum."""
     batched = jax.device_count() == 1 and mesh.is_local(values)
-    batches = collections.defaultdict(list)
-    for i, (x, layout) in enumerate(zip(values, layouts, strict=True)):
-        small = batched and x.size <= _SMALL_LEAF and layout == Layout()
-        batches[(x.shape, x.dtype) if small else i].append(i)
+    first = starts(layouts)
 
-    first, sums, rows = starts(layouts), [], []
-    for batch in batches.values():
-        x, layout = values[batch[0]], layouts[batch[0]]
-        mine = np.concatenate([first[i] + np.arange(layout.rows) for i in batch])
-        factor = factors
-        if len(batch) > 1:
-            x = jnp.concatenate([values[i] if x.ndim else values[i][None] for i in batch])
-            x, layout = x.reshape(len(batch), -1), Layout(layers=len(batch))
+    def reduce(group: list[int]) -> Array:
+        x, layout, factor = values[group[0]], layouts[group[0]], factors
+        if len(group) > 1:
+            x = jnp.concatenate([values[i] if x.ndim else values[i][None] for i in group])
+            x, layout = x.reshape(len(group), -1), Layout(layers=len(group))
             if factors is not None:
-                factor = factors[mine][:, None]
+                factor = factors[np.array([first[i] for i in group])][:, None]
         elif factors is not None:
-            factor = layout.local_entries(factors, first[batch[0]], x)
-        sums.append(_leaf_sums(x, factor, layout, ord, dtype))
-        rows.append(mine)
-    order = np.argsort(np.concatenate(rows))
-    joined = jnp.concatenate(sums)
-    return joined if np.all(np.diff(order) == 1) else joined[order]
+            factor = layout.local_entries(factors, first[group[0]], x)
+        return _leaf_sums(x, factor, layout, ord, dtype)
+
+    keys = [
+        (x.shape, x.dtype) if batched and x.size <= _SMALL_LEAF and layout == Layout() else None
+        for x, layout in zip(values, layouts, strict=True)
+    ]
+    return by_group(keys, [layout.rows for layout in layouts], reduce)
 
 
 def _shared_sums(
@@ -157,25 +153,23 @@ def _shared_sums(
     are summed along their last axis, and those of a type share the second stage. Small leaves of a
     type share both. XLA fuses the joins, so nothing is copied: `make bench-gpu-compile` shows it.
     """
-    groups = collections.defaultdict(list)
-    for i, (x, layout) in enumerate(zip(values, layouts, strict=True)):
-        joins = layout.layers is None and mesh.can_join(x)
-        groups[(jax.typeof(x), layout) if joins else i].append(i)
 
-    first, sums, rows = starts(layouts), [], []
-    for group in groups.values():
-        x, layout = values[group[0]], layouts[group[0]]
+    def reduce(group: list[int]) -> Array:
+        x = values[group[0]]
         if len(group) == 1:
-            sums.append(_both_sums(x, shrink, layout, ord))
-        elif x.ndim < 2 or x.size <= _SMALL_LEAF:
+            return _both_sums(x, shrink, layouts[group[0]], ord)
+        if x.ndim < 2 or x.size <= _SMALL_LEAF:
             joined = jnp.stack([values[i] for i in group])
-            sums.append(_both_sums(joined, shrink, Layout(layers=len(group)), ord))
-        else:
-            stages = zip(*(_first_stage(values[i], shrink, ord) for i in group), strict=True)
-            rest = tuple(range(1, x.ndim))
-            sums.append(jnp.stack([jnp.stack(parts).sum(rest) for parts in stages], axis=1))
-        rows += [first[i] + np.arange(layout.rows) for i in group]
-    return jnp.concatenate(sums)[np.argsort(np.concatenate(rows))]
+            return _both_sums(joined, shrink, Layout(layers=len(group)), ord)
+        stages = zip(*(_first_stage(values[i], shrink, ord) for i in group), strict=True)
+        rest = tuple(range(1, x.ndim))
+        return jnp.stack([jnp.stack(parts).sum(rest) for parts in stages], axis=1)
+
+    keys = [
+        (jax.typeof(x), layout) if layout.layers is None and mesh.can_join(x) else None
+        for x, layout in zip(values, layouts, strict=True)
+    ]
+    return by_group(keys, [layout.rows for layout in layouts], reduce)
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -1,6 +1,5 @@
 """What a pilot lets out of the optimizer's updates."""
 
-import collections
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ import numpy as np
 from clipx._base import dtypes, mesh
 from clipx._base.paths import flatten_with_paths
 from clipx._base.types import Array, PyTree
+from clipx._core.grouping import by_group
 from clipx._core.inherited import in_own_dtypes
 from clipx._core.scope import Leaves
 from clipx._core.soundness import moved, spoils_weight
@@ -40,21 +40,28 @@ def finite_part(
     sizes = np.array([x.size for x in values], np.int64)
     order = np.argsort(sizes, kind="stable")
     within = np.cumsum(sizes[order]) <= max(_SEARCHED_VALUES, int(sizes.sum()) // 100)
-    # Leaves of one type are searched together, which saves a kernel for each.
-    groups = collections.defaultdict(list)
-    for i in sorted({*order[within], *order[:1]}):
+    searched = {*order[within], *order[:1]}
+
+    def key(i: int) -> Any:
         x, w = values[i], weights[i]
+        if i not in searched:
+            return "not searched"
         joins = isinstance(w, jax.Array) and mesh.can_join(x) and mesh.can_join(w)
-        groups[(jax.typeof(x), jax.typeof(w)) if joins else i].append(i)
-    found, places = [np.zeros(1, bool)], np.zeros(max(len(values), 1), int)
-    for group in groups.values():
-        places[group] = sum(map(len, found)) + np.arange(len(group))
-        found.append(_spoil([values[i] for i in group], [weights[i] for i in group]))
-    bad = jnp.concatenate(found)[places].astype(jnp.float32)
+        return (jax.typeof(x), jax.typeof(w)) if joins else None
+
+    def search(group: list[int]) -> Array:
+        if group[0] not in searched:
+            return jnp.zeros(len(group), bool)
+        return _spoil([values[i] for i in group], [weights[i] for i in group])
+
+    if not values:
+        return [], jnp.zeros(1, bool)
+    bad = by_group(list(map(key, range(len(values)))), [1] * len(values), search)
+    bad = bad.astype(jnp.float32)
     bad = mesh.pmean_if_varying(bad, leaves.named_axes) > 0
     # Waiting for the search lets a GPU overwrite the weights that it reads, instead of copying
     # them.
-    flags = [bad[i] if places[i] else np.True_ for i in range(len(values))]
+    flags = [bad[i] if i in searched else np.True_ for i in range(len(values))]
     kept = list(map(_without_spoiled, values, weights, flags))
     return kept, bad[leaves.per_row(range(len(bad)))]
 
