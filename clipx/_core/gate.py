@@ -7,6 +7,7 @@ accepted step computes the same values either way, and all that a refused one co
 """
 
 import contextlib
+import dataclasses
 import importlib
 import warnings
 from collections.abc import Callable
@@ -15,7 +16,6 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from clipx._base import dtypes
 from clipx._base.types import Array, PyTree, Transformation, is_traced
@@ -33,21 +33,34 @@ _WRITES_TO_REF = (
 )
 
 
-class SelfGating(optax.GradientTransformationExtraArgs):
-    """A transformation that can refuse a step more cheaply than by selecting its whole state."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class GatedUpdate:
+    """An `update` that can refuse a step more cheaply than by selecting its whole state.
 
-    update_if: Callable[..., tuple[PyTree, PyTree]]
-    # Whether it refuses non-finite steps by itself, and needs to see them to judge the run.
-    screens: bool = False
+    Attributes:
+      update_if: Takes whether the call counts, then the updates, state, parameters and keywords.
+      sees_bad_steps: Whether it refuses non-finite steps by itself, and needs them to judge a run.
+    """
+
+    update_if: Callable[[Any, PyTree, PyTree, PyTree, dict[str, Any]], tuple[PyTree, PyTree]]
+    sees_bad_steps: bool
+
+    def __call__(
+        self, updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
+        return self.update_if(True, updates, state, params, extra)
+
+
+def sees_bad_steps(inner: Transformation) -> bool:
+    return isinstance(inner.update, GatedUpdate) and inner.update.sees_bad_steps
 
 
 def gate(
     ok: Array, inner: Transformation, updates: PyTree, state: PyTree, params: PyTree, extra: Any
 ) -> tuple[PyTree, PyTree]:
     """`inner.update` if `ok`. Otherwise zeros, and `state` bit for bit."""
-    # `_replace` makes a copy without `update_if`, whose new `update` must then be the one to run.
-    if update_if := getattr(inner, "update_if", None):
-        return update_if(ok, updates, state, params, extra)
+    if isinstance(inner.update, GatedUpdate):
+        return inner.update.update_if(ok, updates, state, params, extra)
     if any(isinstance(x, jax.Ref) for x in jax.tree.leaves(state)):
         raise ValueError(_WRITES_TO_REF)
 

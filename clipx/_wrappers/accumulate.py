@@ -11,7 +11,7 @@ import optax
 from clipx._base import dtypes, mesh, validate
 from clipx._base.paths import Path, flatten_with_paths, is_hole
 from clipx._base.types import Array, Optimizer, PyTree, Transformation, is_traced
-from clipx._core.gate import SelfGating, cast_like, gate
+from clipx._core.gate import GatedUpdate, cast_like, gate, sees_bad_steps
 from clipx._core.scope import Leaves, Scope
 from clipx._core.select import seldom, zero_unless
 from clipx._record import State
@@ -122,13 +122,7 @@ def accumulate(
         window = {"mean": jax.tree.unflatten(structure, means), "value": value, "weight": weight}
         return updates, State(record, window, inner_state)
 
-    def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
-        return update_if(True, updates, state, params, extra)
-
-    transformation = SelfGating(init, update)
-    transformation.update_if = update_if
-    transformation.screens = getattr(wrapped, "screens", False)
-    return transformation
+    return Transformation(init, GatedUpdate(update_if, sees_bad_steps(wrapped)))
 
 
 def reset_accumulation(state: PyTree) -> PyTree:

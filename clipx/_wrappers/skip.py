@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from clipx._base import validate
 from clipx._base.types import Array, Optimizer, PyTree, Transformation
-from clipx._core.gate import gate
+from clipx._core.gate import gate, sees_bad_steps
 from clipx._core.inherited import noting_dtypes
 from clipx._core.measure import measure, offering
 from clipx._core.norms import Norms
@@ -84,7 +84,7 @@ def skip_transformation(
                 "hide bad steps from it, so it could not see the run stall. It skips them itself: "
                 "drop the outer skip, or move it inside."
             )
-        if holds(inner_state, Fields.kept_at) and not getattr(wrapped, "screens", False):
+        if holds(inner_state, Fields.kept_at) and not sees_bad_steps(wrapped):
             raise ValueError(
                 f"`keep_batch` is inside `{recorder.kind}` (or a `guard`), which would hide bad "
                 "steps from it. Put `keep_batch` outermost."
@@ -113,7 +113,7 @@ def skip_transformation(
                 return run_if(ok, wrapped, scope, updates, norms, inner_state, given, extra)
 
         ok, new_record = ruling.accepted, ruling.record
-        if getattr(wrapped, "screens", False):
+        if sees_bad_steps(wrapped):
             ok |= ~new_record.now.ok  # Only routine overflows are kept from it.
         if check_updates:
             # A trial whose results are only reduced takes no memory. Keeping them until the ruling

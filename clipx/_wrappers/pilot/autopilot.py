@@ -1,5 +1,7 @@
 """The two ways to build a pilot: `rewind` around any optimizer, and `autopilot` with everything."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,13 +12,13 @@ from clipx._base import validate
 from clipx._base.paths import Path
 from clipx._base.types import Limit, Optimizer, PyTree, Transformation
 from clipx._base.validate import static
-from clipx._core.gate import SelfGating
+from clipx._core.gate import GatedUpdate
 from clipx._core.select import select
 from clipx._record.find import RecordView, rewrite
 from clipx._wrappers.guard import checked_scope, clipped, measured_once, name_prefix
 from clipx._wrappers.keep_batch import keep_batch
 from clipx._wrappers.observers import report_norms
-from clipx._wrappers.pilot.step import PRESENT, Pilot
+from clipx._wrappers.pilot.step import Pilot
 from clipx._wrappers.record_history import record_history
 
 
@@ -77,12 +79,14 @@ def autopilot(
     optimizer = clipped(inner, clip, prefix, mask)
     limit = 0.0 if clip is None or isinstance(clip, optax.GradientTransformation) else clip
     pilot = Pilot("autopilot", optimizer, prefix, scope, rewind, offload, limit)
-    stack = optax.chain(
-        report_norms(name=f"{prefix}grad", mask=mask), Transformation(pilot.init, pilot.update)
-    )
-    if keep is not None:
-        stack = keep_batch(stack, keep)
-    return _self_gating(measured_once(record_history(stack, history) if history else stack, scope))
+
+    def around(core: Transformation) -> Transformation:
+        stack = optax.chain(report_norms(name=f"{prefix}grad", mask=mask), core)
+        if keep is not None:
+            stack = keep_batch(stack, keep)
+        return measured_once(record_history(stack, history) if history else stack, scope)
+
+    return _gated(pilot, around)
 
 
 def rewind(
@@ -122,14 +126,19 @@ def rewind(
     validate.flag("offload", offload)
     optimizer, scope = validate.optimizer("inner", inner), checked_scope(None, stacked, specs)
     pilot = Pilot("rewind", optimizer, name_prefix(name), scope, True, offload)
-    return _self_gating(Transformation(pilot.init, pilot.update))
+    return _gated(pilot, lambda core: core)
 
 
-def _self_gating(stack: Transformation) -> Transformation:
+def _gated(pilot: Pilot, around: Callable[[Transformation], Transformation]) -> Transformation:
     """Lets a loss scale outside refuse a step without selecting the snapshot, which is large."""
 
+    def stack(counts: Any) -> Transformation:
+        return around(Transformation(pilot.init, functools.partial(pilot.update, counts)))
+
     def update_if(ok: Any, updates: PyTree, state: Any, params: PyTree, extra: Any) -> Any:
-        updates, new = stack.update(updates, state, params, **extra, **{PRESENT: ok})
+        updates, new = stack(ok).update(updates, state, params, **extra)
+        if ok is True:
+            return updates, new
 
         def is_small(_: RecordView, path: Path, x: Any) -> bool:
             return path[:2] != ("statistics", "snapshot")
@@ -139,6 +148,4 @@ def _self_gating(stack: Transformation) -> Transformation:
 
         return updates, jax.tree.map(choose, rewrite(new, is_small), new, state)
 
-    transformation = SelfGating(stack.init, stack.update)
-    transformation.update_if, transformation.screens = update_if, True
-    return transformation
+    return Transformation(stack(True).init, GatedUpdate(update_if, sees_bad_steps=True))

@@ -24,9 +24,6 @@ from clipx._wrappers.pilot.snapshot import Snapshot
 from clipx._wrappers.pilot.updates import finite_part
 from clipx._wrappers.skip import given_loss, refuse_loss_scale_inside, run_if
 
-# The keyword by which an enclosing skip says whether this call counts.
-PRESENT = "clipx_present"
-
 
 @dataclasses.dataclass(frozen=True)
 class Pilot:
@@ -101,9 +98,9 @@ class Pilot:
         return {key: x.open(state[key], leaves, starts.get(key)) for key, x in recorders.items()}
 
     def update(
-        self, updates: PyTree, state: Any, params: PyTree = None, **extra: Any
+        self, present: Any, updates: PyTree, state: Any, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, dict[str, State]]:
-        present = extra.pop(PRESENT, True)
+        """`present` says whether an enclosing skip lets this call count."""
         leaves = self.scope.of_updates(updates)
         old = self._open(state, leaves)
         new, step = dict(old), old["pilot"].record.now.step
