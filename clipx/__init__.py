@@ -17,6 +17,9 @@ from clipx._clips.functions import all_finite, clip_grad_norm, global_norm, leaf
 from clipx._clips.per_example import clip_per_example
 from clipx._clips.zclip import zclip
 from clipx._explain.explanation import Explanation, explain
+from clipx._pilot.autopilot import autopilot, rewind
+from clipx._pilot.check_health import check_health
+from clipx._pilot.reset import reset_health
 from clipx._readers.errors import NonFiniteGradientError, raise_if_nonfinite
 from clipx._readers.health import UnhealthyRunError, is_healthy, raise_if_unhealthy
 from clipx._readers.history import history
@@ -34,9 +37,6 @@ from clipx._wrappers.keep_batch import keep_batch
 from clipx._wrappers.loss_scale import dynamic_loss_scale, scale_loss
 from clipx._wrappers.nonfinite import skip_nonfinite
 from clipx._wrappers.observers import check_finite, report_norms
-from clipx._wrappers.pilot.autopilot import autopilot, rewind
-from clipx._wrappers.pilot.check_health import check_health
-from clipx._wrappers.pilot.reset import reset_health
 from clipx._wrappers.record_history import record_history
 from clipx._wrappers.spikes import skip_spikes
 

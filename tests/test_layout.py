@@ -13,6 +13,7 @@ MAY_IMPORT = {
     "_record": BELOW_RECORD,
     "_clips": BELOW_RECORD | {"_clips"},
     "_wrappers": BELOW_RECORD | {"_clips", "_wrappers"},
+    "_pilot": BELOW_RECORD | {"_clips", "_wrappers", "_pilot"},
     "_readers": BELOW_RECORD | {"_readers"},
     "_explain": {"_base", "_core", "_explain"},
     "plot.py": BELOW_RECORD | {"_readers"},

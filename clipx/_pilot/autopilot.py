@@ -14,11 +14,11 @@ from clipx._base.types import Limit, Optimizer, PyTree, Transformation
 from clipx._base.validate import static
 from clipx._core.gate import GatedUpdate
 from clipx._core.select import select
+from clipx._pilot.step import Pilot
 from clipx._record.find import RecordView, rewrite
 from clipx._wrappers.guard import checked_scope, clipped, measured_once, name_prefix
 from clipx._wrappers.keep_batch import keep_batch
 from clipx._wrappers.observers import report_norms
-from clipx._wrappers.pilot.step import Pilot
 from clipx._wrappers.record_history import record_history
 
 

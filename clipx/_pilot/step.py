@@ -13,15 +13,18 @@ from clipx._clips.base import limit_at
 from clipx._core.measure import measure
 from clipx._core.packing import computed_once, pack, unpack
 from clipx._core.scope import Leaves, Scope
+from clipx._pilot import check_health, logbook
+from clipx._pilot.mechanism.snapshot import Snapshot
+from clipx._pilot.mechanism.updates import finite_part
+from clipx._pilot.policy import detector as health
+from clipx._pilot.policy import rewinds as policy
+from clipx._pilot.policy import spikes as screens
 from clipx._record import State, log
 from clipx._record.codes import Happening, Phase
 from clipx._record.fields import Fields
 from clipx._record.find import accumulates, holds
 from clipx._record.streaks import new_streak_record, track_streaks
 from clipx._record.write import Recorder, advance, increment
-from clipx._wrappers.pilot import check_health, health, logbook, policy, screens
-from clipx._wrappers.pilot.snapshot import Snapshot
-from clipx._wrappers.pilot.updates import finite_part
 from clipx._wrappers.skip import given_loss, refuse_loss_scale_inside, run_if
 
 

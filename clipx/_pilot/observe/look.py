@@ -12,7 +12,7 @@ from clipx._core.measure import row_norms
 from clipx._core.scope import Layout, Leaves
 from clipx._core.select import count_either, sum_both
 from clipx._core.soundness import any_of, spoils_state
-from clipx._wrappers.pilot.policy import Look
+from clipx._pilot.policy.rewinds import Look
 
 # A value this large in a snapshot is a constant, such as an attention mask, and no trained weight.
 _CONSTANT = 1e3

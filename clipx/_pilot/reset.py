@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from clipx._base.paths import Path
 from clipx._base.types import PyTree
 from clipx._core.packing import pack, unpack
+from clipx._pilot.policy.detector import new_memory
+from clipx._pilot.policy.rewinds import new_plan, released
+from clipx._pilot.policy.spikes import new_statistics
 from clipx._record.fields import Fields
 from clipx._record.find import RecordView, find_records, is_entry, rewrite, unbox, walk
-from clipx._wrappers.pilot.health import new_memory
-from clipx._wrappers.pilot.policy import new_plan, released
-from clipx._wrappers.pilot.screens import new_statistics
 
 
 def reset_health(state: PyTree) -> PyTree:

@@ -9,9 +9,9 @@ from clipx._base.types import Array, PyTree, Transformation
 from clipx._core.measure import measure
 from clipx._core.packing import pack, unpack
 from clipx._core.scope import Leaves, Scope
+from clipx._pilot.policy.detector import Assessment, all_finite, assess, new_memory
 from clipx._record import Record, State
 from clipx._record.write import Recorder, advance, increment
-from clipx._wrappers.pilot.health import Assessment, all_finite, assess, new_memory
 from clipx._wrappers.skip import given_loss
 
 

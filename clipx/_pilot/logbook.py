@@ -5,11 +5,11 @@ import jax.numpy as jnp
 
 from clipx._base.types import Array
 from clipx._core.norms import Norms
+from clipx._pilot.policy.detector import Assessment
+from clipx._pilot.policy.rewinds import Orders, Plan
 from clipx._record import State, log
 from clipx._record.codes import Happening
 from clipx._record.write import advance, increment, revise
-from clipx._wrappers.pilot.health import Assessment
-from clipx._wrappers.pilot.policy import Orders, Plan
 
 
 @jax.jit

@@ -13,9 +13,9 @@ import numpy as np
 
 from clipx._base.types import Array
 from clipx._core.packing import computed_once
+from clipx._pilot.policy.detector import Assessment, median
 from clipx._record.codes import Happening, Phase, Trouble
 from clipx._record.write import increment
-from clipx._wrappers.pilot.health import Assessment, median
 
 # The weights are looked at, and saved if they are good, after this many steps. A run that is past
 # its first steps and moves slowly is looked at less often, since each look reads the whole state.

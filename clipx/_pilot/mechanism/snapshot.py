@@ -12,9 +12,9 @@ from clipx._base import dtypes, mesh, platform
 from clipx._base.types import Array, PyTree
 from clipx._core.scope import Leaves
 from clipx._core.select import seldom
+from clipx._pilot.observe.look import is_spoiled, look_at
+from clipx._pilot.policy.rewinds import Look, Orders
 from clipx._record import State
-from clipx._wrappers.pilot.look import is_spoiled, look_at
-from clipx._wrappers.pilot.policy import Look, Orders
 
 
 def rewound_part(state: PyTree) -> PyTree:

@@ -1,0 +1,1 @@
+"""The pilot: it observes a step, asks its policy, and has its mechanism carry the answer out."""

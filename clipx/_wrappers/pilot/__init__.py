@@ -1,1 +1,0 @@
-"""`check_health`, `rewind` and `autopilot`, and the parts that they are made of."""
