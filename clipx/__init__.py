@@ -19,15 +19,18 @@ from clipx._clips.zclip import zclip
 from clipx._explain.explanation import Explanation, explain
 from clipx._pilot.autopilot import autopilot, rewind
 from clipx._pilot.check_health import check_health
+from clipx._pilot.policy.settings import Policy
 from clipx._pilot.reset import reset_health
 from clipx._readers.errors import NonFiniteGradientError, raise_if_nonfinite
 from clipx._readers.health import UnhealthyRunError, is_healthy, raise_if_unhealthy
 from clipx._readers.history import history
-from clipx._readers.incidents import Incident, incidents
+from clipx._readers.incident import Incident
+from clipx._readers.incidents import incidents
 from clipx._readers.kept import kept_batch
 from clipx._readers.metrics import metrics, reset_metrics, was_skipped
 from clipx._readers.migrate import unwrap_state, wrap_state
 from clipx._readers.reporter import Reporter
+from clipx._readers.review import review
 from clipx._readers.summary import Summary, summary
 from clipx._readers.train_state import apply_gradients
 from clipx._wrappers.accumulate import accumulate, reset_accumulation
@@ -46,6 +49,7 @@ __all__ = [
     "Explanation",
     "Incident",
     "NonFiniteGradientError",
+    "Policy",
     "Reporter",
     "SkipRule",
     "Summary",
@@ -88,6 +92,7 @@ __all__ = [
     "reset_accumulation",
     "reset_health",
     "reset_metrics",
+    "review",
     "rewind",
     "scale_loss",
     "skip_if",

@@ -12,7 +12,8 @@ from clipx._base import validate
 from clipx._base.display import quoted
 from clipx._base.types import PyTree
 from clipx._readers.history import Rows, Timeline, fetch_timelines
-from clipx._readers.incidents import Incident, incidents_of
+from clipx._readers.incident import Incident
+from clipx._readers.incidents import incidents_of
 from clipx._readers.rows import Namer
 from clipx._readers.verdict import finite_norms
 from clipx._record.fields import Fields

@@ -13,8 +13,11 @@ MAY_IMPORT = {
     "_record": BELOW_RECORD,
     "_clips": BELOW_RECORD | {"_clips"},
     "_wrappers": BELOW_RECORD | {"_clips", "_wrappers"},
+    "_pilot.policy": BELOW_RECORD | {"_pilot.policy"},
+    "_pilot.observe": BELOW_RECORD | {"_pilot.observe", "_pilot.policy.messages"},
+    "_pilot.mechanism": BELOW_RECORD | {"_pilot.mechanism", "_pilot.policy.messages"},
     "_pilot": BELOW_RECORD | {"_clips", "_wrappers", "_pilot"},
-    "_readers": BELOW_RECORD | {"_readers"},
+    "_readers": BELOW_RECORD | {"_readers", "_pilot.policy"},
     "_explain": {"_base", "_core", "_explain"},
     "plot.py": BELOW_RECORD | {"_readers"},
 }
@@ -34,8 +37,9 @@ def imports(file):
 @pytest.mark.parametrize("file", FILES, ids=str)
 def test_imports_go_one_way(file):
     names = list(imports(file))
-    layers = {name.split(".")[1] for name in names if name.startswith("clipx.")}
-    assert layers <= MAY_IMPORT[file.parts[0]] and "clipx" not in names
+    layers = MAY_IMPORT.get(".".join(file.parts[:2]), MAY_IMPORT[file.parts[0]])
+    allowed = tuple(f"clipx.{layer}." for layer in layers)
+    assert all(name.startswith(allowed) for name in names if name.split(".")[0] == "clipx")
     assert not any(name.startswith("jax._src") for name in names)
     if file.as_posix() != "_core/replay.py" and file.parts[0] != "_explain":
         assert not any(name.startswith("jax.extend") for name in names)

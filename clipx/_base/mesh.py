@@ -91,6 +91,11 @@ def split_like(x: Array, like: Array) -> Array:
     return jax.sharding.reshard(x, theirs)
 
 
+def typed_like(x: Array, like: Array) -> Array:
+    """`x` with the dtype and the explicit sharding of `like`."""
+    return split_like(x if x.dtype == like.dtype else x.astype(like.dtype), like)
+
+
 def split_as_rows_of(vector: Array, like: Array) -> Array:
     """`vector`, split as the first axis of `like` is, if that is split explicitly."""
     axes = _partitions(_spec(like))[:1]

@@ -61,14 +61,14 @@ def integer(name: str, value: Any, least: int) -> None:
 
 def size(name: str, value: Any, least: int) -> int:
     """Checks a whole number that fixes the shape of the program."""
-    _untraced(name, value)
+    untraced(name, value)
     integer(name, value, least)
     return int(jax.device_get(value))
 
 
 def slots(name: str, value: Any, least: int, bytes_each: int) -> int:
     """Checks the length of a buffer in the state, which takes at least `bytes_each` for a slot."""
-    _untraced(name, value)
+    untraced(name, value)
     number(name, value, f"an integer of at least {least}", lambda x: x >= least)
     if (count := float(jax.device_get(value))) > MOST_SLOTS:
         raise ValueError(
@@ -84,7 +84,7 @@ def flag(name: str, value: Any) -> None:
 
 
 def order(value: Any) -> float:
-    _untraced("ord", value)
+    untraced("ord", value)
     number("ord", value, "a number of at least 1, or inf", lambda x: x >= 1)
     return float(jax.device_get(value))
 
@@ -112,7 +112,7 @@ def optimizer(name: str, value: Any) -> Transformation:
     return optax.with_extra_args_support(value)
 
 
-def _untraced(name: str, value: Any) -> None:
+def untraced(name: str, value: Any) -> None:
     if is_traced(value):
         raise TypeError(
             f"`{name}` must be known before tracing, got {value!r}. "

@@ -14,6 +14,7 @@ from clipx._base.types import Limit, Optimizer, PyTree, Transformation
 from clipx._base.validate import static
 from clipx._core.gate import GatedUpdate
 from clipx._core.select import select
+from clipx._pilot.policy.settings import Policy, checked_policy
 from clipx._pilot.step import Pilot
 from clipx._record.find import RecordView, rewrite
 from clipx._wrappers.guard import checked_scope, clipped, measured_once, name_prefix
@@ -28,8 +29,10 @@ def autopilot(
     *,
     history: int = static(1000),
     rewind: bool = True,
+    dry_run: bool = False,
     keep: PyTree = None,
     offload: bool = False,
+    policy: Policy | None = None,
     name: str | None = None,
     mask: PyTree = None,
     stacked: PyTree = None,
@@ -52,8 +55,11 @@ def autopilot(
       history: How many steps of metrics to keep on the device, for `history` and `summary`.
       rewind: Whether to keep a snapshot, which takes one copy of the weights and of `inner`'s
         state. Without it, trouble is only reported, for a run that restores from disk.
+      dry_run: Whether to only log what would be done. The updates are then `inner`'s own, with no
+        clip, skip or snapshot. Incidents keep their numbers.
       keep: An example batch. `update` then needs `batch=`, and stores it as `keep_batch` does.
       offload: Whether to keep the snapshot in host memory.
+      policy: The settings. With one, each incident also keeps the numbers behind it.
       name: Put before every metric key, as in `<name>/grad/norm`.
       mask: The leaves to report and clip. Every leaf is checked and rewound regardless.
       stacked: A mask of the leaves whose first axis counts layers.
@@ -73,12 +79,24 @@ def autopilot(
     history = validate.slots("history", history, 0, 4)
     validate.flag("rewind", rewind)
     validate.flag("offload", offload)
+    validate.flag("dry_run", dry_run)
     if offload and not rewind:
         raise ValueError("`offload=True` moves the snapshot, but `rewind=False` keeps none.")
     prefix, scope = name_prefix(name), checked_scope(mask, stacked, specs)
     optimizer = clipped(inner, clip, prefix, mask)
     limit = 0.0 if clip is None or isinstance(clip, optax.GradientTransformation) else clip
-    pilot = Pilot("autopilot", optimizer, prefix, scope, rewind, offload, limit)
+    pilot = Pilot(
+        "autopilot",
+        validate.optimizer("inner", inner) if dry_run else optimizer,
+        prefix,
+        scope,
+        checked_policy(policy),
+        numbers=dry_run or policy is not None,
+        rewinds=rewind and not dry_run,
+        dry_run=dry_run,
+        offload=offload,
+        limit=limit,
+    )
 
     def around(core: Transformation) -> Transformation:
         stack = optax.chain(report_norms(name=f"{prefix}grad", mask=mask), core)
@@ -93,6 +111,7 @@ def rewind(
     inner: Optimizer,
     *,
     offload: bool = False,
+    policy: Policy | None = None,
     name: str | None = None,
     stacked: PyTree = None,
     specs: PyTree = None,
@@ -105,6 +124,7 @@ def rewind(
     Args:
       inner: The whole optimizer, learning rate included.
       offload: Whether to keep the snapshot in host memory.
+      policy: The settings. With one, each incident also keeps the numbers behind it.
       name: Put before every metric key, as in `<name>/rewind/rewinds`.
       stacked: A mask of the leaves whose first axis counts layers.
       specs: Inside `shard_map` or `pmap`, the PartitionSpecs of the gradient.
@@ -125,7 +145,10 @@ def rewind(
     """
     validate.flag("offload", offload)
     optimizer, scope = validate.optimizer("inner", inner), checked_scope(None, stacked, specs)
-    pilot = Pilot("rewind", optimizer, name_prefix(name), scope, True, offload)
+    prefix, settings = name_prefix(name), checked_policy(policy)
+    pilot = Pilot(
+        "rewind", optimizer, prefix, scope, settings, numbers=policy is not None, offload=offload
+    )
     return _gated(pilot, lambda core: core)
 
 

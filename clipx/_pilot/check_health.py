@@ -7,16 +7,27 @@ import jax.numpy as jnp
 
 from clipx._base.types import Array, PyTree, Transformation
 from clipx._core.measure import measure
-from clipx._core.packing import pack, unpack
+from clipx._core.norms import Norms
 from clipx._core.scope import Leaves, Scope
-from clipx._pilot.policy.detector import Assessment, all_finite, assess, new_memory
+from clipx._pilot import saved
+from clipx._pilot.observe.gradient import SILENT, follow_rows, observe
+from clipx._pilot.policy import decide
+from clipx._pilot.policy.detector import Track
+from clipx._pilot.policy.messages import Status
+from clipx._pilot.policy.settings import Policy, checked_policy
 from clipx._record import Record, State
+from clipx._record.codes import Trouble, trouble_of
 from clipx._record.write import Recorder, advance, increment
 from clipx._wrappers.skip import given_loss
 
 
 def check_health(
-    *, name: str = "health", mask: PyTree = None, stacked: PyTree = None, specs: PyTree = None
+    *,
+    policy: Policy | None = None,
+    name: str = "health",
+    mask: PyTree = None,
+    stacked: PyTree = None,
+    specs: PyTree = None,
 ) -> Transformation:
     """Watches whether the run has diverged, stalled or collapsed. Updates pass through untouched.
 
@@ -28,6 +39,7 @@ def check_health(
     call `reset_health` to accept a new level of loss, or use `autopilot`, which can.
 
     Args:
+      policy: The settings. Only `sensitivity` and `maximize` matter here.
       name: The prefix of the metric keys.
       mask: The leaves to watch.
       stacked: A mask of the leaves whose first axis counts layers.
@@ -47,6 +59,7 @@ def check_health(
     False
     """
     recorder, scope = Recorder("check_health", name), Scope(mask, stacked, specs)
+    settings = checked_policy(policy)
 
     def init(params: PyTree) -> State:
         return new_state(recorder, scope, scope.of_params(params))
@@ -55,18 +68,11 @@ def check_health(
         updates: PyTree, state: Any, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, State]:
         leaves = scope.of_updates(updates)
-        record, saved, _ = recorder.open(state, leaves, lambda: pack(new_memory(leaves.rows)))
+        state = recorder.open(state, leaves, saved.track_slots(leaves.rows).new)
         norms, loss = measure(leaves), given_loss(recorder.kind, scope, updates, extra)
-        refused = ~all_finite(norms, loss)
-        memory, now = assess(
-            unpack(saved, new_memory(leaves.rows)),
-            record.now.step,
-            norms,
-            leaves.sizes,
-            loss,
-            refused,
-        )
-        return updates, State(report(record, now, loss), pack(memory))
+        memory, rows = saved.read({"health": state})
+        memory, decision = decide(settings, memory, observe(state.record.now.step, norms, loss))
+        return updates, report(state.record, memory.track, decision.status, rows, norms, loss)
 
     return Transformation(init, update)
 
@@ -82,17 +88,19 @@ def new_state(recorder: Recorder, scope: Scope, leaves: Leaves) -> State:
     }
     notes |= {"trouble": 0, "onset": -1, "level": 0.0, "best_level": 0.0}
     record = recorder.new(leaves, scalars, {"dead": False}, notes, stacked=scope.sets("stacked"))
-    return State(record, pack(new_memory(leaves.rows)))
+    return State(record, saved.track_slots(leaves.rows).new())
 
 
 @jax.jit
-def report(record: Record, now: Assessment, loss: Array | None) -> Record:
+def report(
+    record: Record, track: Track, now: Status, rows: Array, norms: Norms, loss: Array | None
+) -> State:
     """Writes one step. The latest trouble and its onset stay on record after it is over."""
-    old, ok = record.now, now.trouble == 0
-    continues = ~old.ok & (now.trouble == old.trouble)
-    return advance(
+    old, ok, rows = record.now, now.rule == 0, follow_rows(rows, norms)
+    continues = ~old.ok & (trouble_of(now.rule) == trouble_of(old.trouble))
+    record = advance(
         record,
-        {"dead": now.dead},
+        {"dead": (rows == SILENT) & (trouble_of(now.rule) == int(Trouble.COLLAPSED))},
         ok=ok,
         loss=0 if loss is None else jax.lax.stop_gradient(loss),
         has_loss=loss is not None,
@@ -103,8 +111,9 @@ def report(record: Record, now: Assessment, loss: Array | None) -> Record:
             jnp.maximum(now.onset - 1, old.last_healthy),
             jnp.minimum(now.onset - 1, old.last_healthy),
         ),
-        trouble=jnp.where(ok, old.trouble, now.trouble),
+        trouble=jnp.where(ok, old.trouble, now.rule),
         onset=jnp.where(ok | continues, old.onset, now.onset),
         level=now.level,
         best_level=now.best,
     )
+    return State(record, saved.track_slots(len(rows)).write(track._asdict() | {"rows": rows}))

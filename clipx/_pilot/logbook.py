@@ -5,47 +5,61 @@ import jax.numpy as jnp
 
 from clipx._base.types import Array
 from clipx._core.norms import Norms
-from clipx._pilot.policy.detector import Assessment
-from clipx._pilot.policy.rewinds import Orders, Plan
+from clipx._pilot.policy.messages import Decision, Refusal, Status
+from clipx._pilot.policy.rewinds import Plan
 from clipx._record import State, log
-from clipx._record.codes import Happening
+from clipx._record.codes import Happening, Rule, is_spike, trouble_of
 from clipx._record.write import advance, increment, revise
 
 
 @jax.jit
-def note_step(state: State, norms: Norms, finite: Array, spike: Array, bad_updates: Array) -> State:
+def note_step(state: State, refusal: Refusal, norms: Norms, bad_updates: Array) -> State:
     """Notes a non-finite step or a spike."""
     now, old = state.record.now, log.open_entry(state.statistics, log.STEPS)
-    nonfinite = ~finite | jnp.any(bad_updates)
-    kind = jnp.where(nonfinite, int(Happening.NONFINITE), int(Happening.SPIKE))
-    lasts = nonfinite | spike
+    by_optimizer = (refusal.rule == 0) & jnp.any(bad_updates)
+    rule = jnp.where(by_optimizer, int(Rule.NONFINITE_UPDATE), refusal.rule)
+    spike, lasts = is_spike(rule), rule != 0
+    kind = jnp.where(spike, int(Happening.SPIKE), int(Happening.NONFINITE))
     begins = lasts & (old.kind != kind)
     start = jnp.where(begins, now.step, old.start)
-    maker = jnp.where(begins, jnp.where(finite & nonfinite, log.BY_OPTIMIZER, 0), old.trouble)
     # A spike is put down to the rows that carry a tenth of its squared norm.
     carriers = norms.value >= 0.1**0.5 * norms.joint().value
-    rows = jnp.where(nonfinite, ~norms.finite | bad_updates, carriers)
-    entry = log.Entry(kind, start, increment(now.step - start), maker, 0)
-    entries, total = log.note(state.statistics, now.total, log.STEPS, lasts, begins, entry, rows)
+    rows = jnp.where(spike, carriers, ~norms.finite | bad_updates)
+    entry = log.Entry(
+        kind, start, increment(now.step - start), jnp.where(begins, rule, old.rule), 0
+    )
+    numbers = _numbers(refusal, spike) | {"snapshot_level": log.NO_NUMBER}
+    entries, total = log.note(
+        state.statistics, now.total, log.STEPS, lasts, begins, entry, rows, numbers
+    )
     return State(revise(state.record, total=total), entries)
 
 
 @jax.jit
-def note_run(state: State, health: Assessment, plan: Plan | None, orders: Orders | None) -> State:
+def note_run(state: State, decision: Decision, plan: Plan | None, dead: Array) -> State:
     """Notes a trouble, and what a rewind made of it. This ends the log's step."""
-    now, old = state.record.now, log.open_entry(state.statistics, log.RUN)
-    if plan is None or orders is None:
-        lasts = health.trouble != 0
+    now, old, status = state.record.now, log.open_entry(state.statistics, log.RUN), decision.status
+    if plan is None:
+        lasts = status.rule != 0
         begins = lasts & (old.kind == 0)
     else:
-        lasts, begins = ~orders.trains, orders.alarm
-    start = jnp.where(begins, health.onset, old.start)
-    trouble, kind = (jnp.where(begins, health.trouble, x) for x in (old.trouble, old.kind))
-    entry, rate = log.Entry(kind, start, increment(now.step - start), trouble, 0), jnp.float32(1)
-    if plan is not None and orders is not None:
-        kind = jnp.where(orders.outcome != 0, orders.outcome, kind)
-        entry, rate = entry._replace(kind=kind, target=plan.saved_at), plan.rate
+        lasts, begins = decision.alarm | ~decision.trains, decision.alarm
+    start = jnp.where(begins, status.onset, old.start)
+    kind = jnp.where(begins, trouble_of(status.rule), old.kind)
+    entry = log.Entry(
+        kind=jnp.where(decision.outcome != 0, decision.outcome, kind),
+        start=start,
+        length=increment(now.step - start),
+        rule=jnp.where(begins, status.rule, old.rule),
+        target=0 if plan is None else plan.saved_at,
+    )
+    numbers = _numbers(status, lasts) | {"snapshot_level": decision.snapshot_level}
     entries, total = log.note(
-        state.statistics, now.total, log.RUN, lasts, begins, entry, health.dead, rate
+        state.statistics, now.total, log.RUN, lasts, begins, entry, dead, numbers, decision.rate
     )
     return State(advance(state.record, total=total), entries)
+
+
+def _numbers(found: Refusal | Status, known: Array) -> dict[str, Array]:
+    keys = ("level", "best", "threshold")
+    return {key: jnp.where(known, getattr(found, key), log.NO_NUMBER) for key in keys}

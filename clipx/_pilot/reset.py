@@ -7,10 +7,8 @@ import jax.numpy as jnp
 
 from clipx._base.paths import Path
 from clipx._base.types import PyTree
-from clipx._core.packing import pack, unpack
-from clipx._pilot.policy.detector import new_memory
-from clipx._pilot.policy.rewinds import new_plan, released
-from clipx._pilot.policy.spikes import new_statistics
+from clipx._pilot import saved
+from clipx._pilot.policy.rewinds import released
 from clipx._record.fields import Fields
 from clipx._record.find import RecordView, find_records, is_entry, rewrite, unbox, walk
 
@@ -52,17 +50,16 @@ def reset_health(state: PyTree) -> PyTree:
 def _reset(record: RecordView, path: Path, x: Any) -> Any:
     if record.has(Fields.fit):
         if path[0] == "statistics":
-            memory = new_memory(record.dead_rows.shape[-1])
-            return pack(memory._replace(rise_start=record.step, stall_start=record.step))[path[1]]
+            slots = saved.track_slots(record.dead_rows.shape[-1])
+            starts = dict.fromkeys(("rise_start", "stall_start"), record.step)
+            return slots.write({**slots.fresh, **starts})[path[1]]
         return jnp.ones_like(x) if is_entry(path, Fields.ok) or is_entry(path, Fields.fit) else x
-    if record.kind == "spike_screen" and path[0] == "statistics":
-        return new_statistics()[path[1]]
+    if record.kind in ("spike_screen", "spike_check") and path[0] == "statistics":
+        return saved.USUAL.new()[path[1]]
     if not record.has(Fields.phase) or path[:2] == ("statistics", "snapshot"):
         return x
-    plan = released(
-        unpack({key: unbox(x) for key, x in record.statistics["plan"].items()}, new_plan())
-    )
+    vectors = {key: unbox(x) for key, x in record.statistics["plan"].items()}
+    plan = released(saved.read_plan(record, vectors))
     if path[0] == "statistics":
-        return pack(plan)[path[2]]
-    shown = {Fields.phase: plan.phase, Fields.rate_scale: plan.rate, Fields.excused: plan.excused}
-    return next((value for field, value in shown.items() if is_entry(path, field)), x)
+        return saved.PLAN.write(plan._asdict())[path[2]]
+    return saved.shown(plan).get(path[2], x) if path[1] in ("scalars", "notes") else x

@@ -1,6 +1,7 @@
 """One step of `rewind` or `autopilot`. Every part sees every call, so all share one step count."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -10,22 +11,28 @@ import optax
 from clipx._base.paths import flatten_with_paths
 from clipx._base.types import Array, PyTree, Transformation
 from clipx._clips.base import limit_at
+from clipx._core.gate import gate
 from clipx._core.measure import measure
-from clipx._core.packing import computed_once, pack, unpack
+from clipx._core.norms import Norms
 from clipx._core.scope import Leaves, Scope
-from clipx._pilot import check_health, logbook
-from clipx._pilot.mechanism.snapshot import Snapshot
+from clipx._pilot import check_health, logbook, saved
+from clipx._pilot.mechanism import snapshot
 from clipx._pilot.mechanism.updates import finite_part
-from clipx._pilot.policy import detector as health
-from clipx._pilot.policy import rewinds as policy
-from clipx._pilot.policy import spikes as screens
-from clipx._record import State, log
-from clipx._record.codes import Happening, Phase
+from clipx._pilot.observe.gradient import observe
+from clipx._pilot.observe.look import look_at
+from clipx._pilot.policy import Memory, decide
+from clipx._pilot.policy.messages import Action, Decision, Look
+from clipx._pilot.policy.rewinds import Plan, wants_look
+from clipx._pilot.policy.settings import Policy
+from clipx._record import Record, State, log
+from clipx._record.codes import Happening, is_spike
 from clipx._record.fields import Fields
 from clipx._record.find import accumulates, holds
 from clipx._record.streaks import new_streak_record, track_streaks
 from clipx._record.write import Recorder, advance, increment
 from clipx._wrappers.skip import given_loss, refuse_loss_scale_inside, run_if
+
+_COUNTS = {"step": 0, "steps": 0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,15 +43,21 @@ class Pilot:
     inner: Transformation
     prefix: str
     scope: Scope  # Every float leaf: all of them are checked and rewound.
-    rewinds: bool
-    offload: bool
+    policy: Policy
+    numbers: bool  # Whether a fresh log has room for the numbers behind each incident.
+    rewinds: bool = True
+    dry_run: bool = False
+    offload: bool = False
     limit: Any = None  # The clip's limit, 0 if it has no fixed one, or None to skip no spikes.
 
     @property
     def _recorders(self) -> dict[str, Recorder]:
         kinds = {"finite": "finite_screen", "spike": "spike_screen", "health": "check_health"}
         kinds |= {"incidents": "incident_log", "rewind": "rewind", "pilot": "pilot"}
-        return {name: Recorder(kind, self.prefix + name) for name, kind in kinds.items()}
+        if self.dry_run:
+            kinds |= {"finite": "check_finite", "spike": "spike_check", "pilot": "dry_run"}
+        unused = {"spike": self.limit is None, "rewind": not self.rewinds}
+        return {k: Recorder(x, self.prefix + k) for k, x in kinds.items() if not unused.get(k)}
 
     def init(self, params: PyTree) -> dict[str, State]:
         if self.rewinds and isinstance(params, optax.LookaheadParams):
@@ -53,27 +66,28 @@ class Pilot:
         with self.scope.handed_down(params):
             inner_state = self.inner.init(params)
         self._refuse_misplaced(inner_state)
-        stacked, counts = self.scope.sets("stacked"), {"step": 0, "steps": 0}
-        pilot = make["pilot"].new(leaves, {"applied": True, "bad_updates": 0}, notes=counts)
+        own = {"would_skip": False} if self.dry_run else {"bad_updates": 0}
+        pilot = make["pilot"].new(leaves, {"applied": True} | own, notes=_COUNTS)
         incidents = make["incidents"].new(
-            leaves, {"total": 0}, notes=counts, stacked=stacked, rows=True
+            leaves, {"total": 0}, notes=_COUNTS, stacked=self.scope.sets("stacked"), rows=True
         )
         state = {
             "finite": State(new_streak_record(make["finite"], self.scope, leaves)),
             "health": check_health.new_state(make["health"], self.scope, leaves),
-            "incidents": State(incidents, log.empty_log(leaves.rows)),
+            "incidents": State(incidents, log.empty_log(leaves.rows, numbers=self.numbers)),
             "pilot": State(pilot, (), inner_state),
         }
         if self.limit is not None:
-            state["spike"] = screens.new_spike_state(make["spike"], leaves)
+            record = make["spike"].new(
+                leaves, {"skipped": False, "skipped_steps": 0}, notes=_COUNTS
+            )
+            state["spike"] = State(record, saved.USUAL.new())
         if self.rewinds:
             weights = leaves.replace(leaves.values, others=lambda _: optax.MaskedNode())
-            snapshot = Snapshot.first(weights, inner_state, offload=self.offload)
-            scalars = {"rewinds": 0, "rate_scale": 1.0}
-            record = make["rewind"].new(
-                leaves, scalars, notes=counts | {"phase": 0, "saved_at": 0, "excused": False}
-            )
-            state["rewind"] = State(record, {"plan": pack(policy.new_plan()), "snapshot": snapshot})
+            buffers = snapshot.first_snapshot(weights, inner_state, offload=self.offload)
+            notes = _COUNTS | {"phase": 0, "saved_at": 0, "excused": False}
+            record = make["rewind"].new(leaves, {"rewinds": 0, "rate_scale": 1.0}, notes=notes)
+            state["rewind"] = State(record, {"plan": saved.PLAN.new(), "snapshot": buffers})
         return state
 
     def _refuse_misplaced(self, inner_state: PyTree) -> None:
@@ -87,119 +101,104 @@ class Pilot:
             )
 
     def _open(self, state: Any, leaves: Leaves) -> dict[str, State]:
-        starts = {
-            "health": lambda: pack(health.new_memory(leaves.rows)),
-            "spike": screens.new_statistics,
-        }
-        unused = {"spike": self.limit is None, "rewind": not self.rewinds}
-        recorders = {key: x for key, x in self._recorders.items() if not unused.get(key)}
+        starts = {"health": saved.track_slots(leaves.rows).new, "spike": saved.USUAL.new}
+        recorders = self._recorders
         if not isinstance(state, dict) or state.keys() != recorders.keys():
             raise ValueError(
                 f"{self.caller} was given the state of something else, or one made with another "
-                "`rewind`. Use its own `init`, or `clipx.wrap_state` for a run that is under way."
+                "`rewind` or `dry_run`. Use its own `init`, or `clipx.wrap_state` for a run that "
+                "is under way."
             )
         return {key: x.open(state[key], leaves, starts.get(key)) for key, x in recorders.items()}
 
     def update(
-        self, present: Any, updates: PyTree, state: Any, params: PyTree = None, **extra: Any
+        self, counts: Any, updates: PyTree, state: Any, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, dict[str, State]]:
-        """`present` says whether an enclosing skip lets this call count."""
+        """`counts` says whether an enclosing skip lets this call count."""
         leaves = self.scope.of_updates(updates)
         old = self._open(state, leaves)
-        new, step = dict(old), old["pilot"].record.now.step
+        step, inner_state = old["pilot"].record.now.step, old["pilot"].inner_state
         norms, loss = measure(leaves), given_loss(self.caller, self.scope, updates, extra)
-        plan = unpack(old["rewind"].statistics["plan"], policy.new_plan()) if self.rewinds else None
-        training = jnp.ones((), bool) if plan is None else policy.in_phase(plan, Phase.TRAINING)
-
-        # Judge the step, and then the run.
-        finite, spike = health.all_finite(norms, loss), jnp.zeros((), bool)
-        new["finite"] = State(track_streaks(old["finite"].record, ~norms.finite, ~finite))
         limit = limit_at(0.0 if self.limit is None else self.limit, step, jnp.float32)
-        if self.limit is not None:
-            spike, new["spike"] = screens.screen_spike(
-                old["spike"], norms, loss, limit, finite, training
-            )
-        refused = ~finite | spike
-        before = unpack(old["health"].statistics, health.new_memory(leaves.rows))
-        memory, now = health.assess(before, step, norms, leaves.sizes, loss, refused, limit)
+        seen, (memory, rows) = observe(step, norms, loss, limit), saved.read(old)
 
-        inner_state, trains, orders = old["pilot"].inner_state, jnp.asarray(present), None
-        if plan is not None:
+        if memory.plan is not None:
             weights = [jnp.asarray(x) for x in leaves.matching(params, self.caller)]
-            snapshot = Snapshot(
-                old["rewind"].statistics["snapshot"], inner_state, offload=self.offload
+            buffers = snapshot.opened(old["rewind"].statistics["snapshot"], offload=self.offload)
+            moments = [jnp.asarray(x) for x in jax.tree.leaves(snapshot.rewound_part(inner_state))]
+            wanted, reader = counts & wants_look(memory.plan), functools.partial(look_at, leaves)
+            look = snapshot.read_if(
+                wanted, buffers, reader, Look(), leaves.values, weights, moments
             )
-            look = snapshot.look(present & policy.wants_look(plan, now), leaves, weights)
-            plan, orders = policy.decide(plan, now, look, finite, spike, step)
-            orders = jax.tree.map(lambda x: jnp.where(present, x, jnp.zeros_like(x)), orders)
-            snapshot.obey(orders, weights)
-            inner_state, trains = snapshot.inner_state, orders.trains
-            memory, now = _follow_plan(before, memory, now, plan, orders, training, step)
-            if "spike" in new:
-                learned = screens.forget_level(new["spike"].statistics, orders.outcome != 0)
-                new["spike"] = new["spike"]._replace(statistics=learned)
-        new["health"] = State(check_health.report(old["health"].record, now, loss), pack(memory))
+            seen = seen._replace(look=look)
+        memory, decision = decide(self.policy, memory, seen)
+        new = _reports(old, memory, decision, rows, norms, loss)
+        if memory.plan is not None:
+            action = jnp.where(counts, decision.action, int(Action.WAIT))
+            move, inner_state = snapshot.obey(action, buffers, weights, inner_state)
 
-        # Run the optimizer, and let nothing but finite values out.
-        applied, _ = computed_once((trains & ~refused, step))
-        result, inner_state = run_if(
-            applied, self.inner, self.scope, updates, norms, inner_state, params, extra
-        )
-        rate = None if plan is None else plan.rate
-        values, bad_rows = finite_part(self.caller, result, leaves, params, rate)
-        if plan is not None and orders is not None:
-            values = snapshot.jump(orders, values, weights)
-            new["rewind"] = State(
-                _report_plan(old["rewind"].record, plan, orders),
-                {"plan": pack(plan), "snapshot": snapshot.saved},
+        refused, record = decision.refusal.rule != 0, old["pilot"].record
+        if self.dry_run:
+            result, inner_state = self._run_bare(counts, updates, inner_state, params, extra)
+            record, bad_rows = advance(record, would_skip=refused), jnp.zeros_like(norms.finite)
+        else:
+            applied = counts & decision.trains & ~refused
+            result, inner_state = run_if(
+                applied, self.inner, self.scope, updates, norms, inner_state, params, extra
             )
-        result = dataclasses.replace(leaves, flat=flatten_with_paths(result)[1]).replace(values)
-
-        counts, bad_update = old["pilot"].record.now, jnp.any(bad_rows)
-        record = advance(
-            old["pilot"].record,
-            applied=applied,
-            bad_updates=increment(counts.bad_updates, bad_update),
-        )
+            rate = decision.rate if self.rewinds else None
+            values, bad_rows = finite_part(self.caller, result, leaves, params, rate)
+            if memory.plan is not None:
+                values = move.instead_of(values, weights)
+                stored = snapshot.closed(move.buffers, old["rewind"].statistics["snapshot"])
+                new["rewind"].statistics["snapshot"] = stored
+            result = dataclasses.replace(leaves, flat=flatten_with_paths(result)[1]).replace(values)
+            bad_updates = increment(record.now.bad_updates, jnp.any(bad_rows))
+            record = advance(record, applied=applied, bad_updates=bad_updates)
         new["pilot"] = State(record, (), inner_state)
-        noted = logbook.note_step(old["incidents"], norms, finite, spike & training, bad_rows)
-        new["incidents"] = logbook.note_run(noted, now, plan, orders)
+        noted = logbook.note_step(old["incidents"], decision.refusal, norms, bad_rows)
+        dead = new["health"].record.now.dead_rows
+        new["incidents"] = logbook.note_run(noted, decision, memory.plan, dead)
         return result, new
 
+    def _run_bare(
+        self, counts: Any, updates: PyTree, state: PyTree, params: PyTree, extra: dict[str, Any]
+    ) -> tuple[PyTree, PyTree]:
+        with self.scope.handed_down(updates):
+            if counts is True:
+                return self.inner.update(updates, state, params, **extra)
+            return gate(counts, self.inner, updates, state, params, extra)
+
+
+def _reports(
+    old: dict[str, State],
+    memory: Memory,
+    decision: Decision,
+    rows: Array,
+    norms: Norms,
+    loss: Array | None,
+) -> dict[str, State]:
+    """The parts of the state that hold the policy's memory, and show its decision."""
+    rule = decision.refusal.rule
+    spike = is_spike(rule)
+    new = {
+        "finite": State(track_streaks(old["finite"].record, ~norms.finite, (rule != 0) & ~spike)),
+        "health": check_health.report(
+            old["health"].record, memory.track, decision.status, rows, norms, loss
+        ),
+    }
+    if memory.usual is not None:
+        record = old["spike"].record
+        skipped_steps = increment(record.now.skipped_steps, spike)
+        record = advance(record, skipped=spike, skipped_steps=skipped_steps)
+        new["spike"] = State(record, saved.USUAL.write(memory.usual._asdict()))
+    if memory.plan is not None:
+        new["rewind"] = _report_plan(old["rewind"].record, memory.plan, decision.outcome)
+    return new
+
 
 @jax.jit
-def _follow_plan(
-    before: health.Memory,
-    memory: health.Memory,
-    now: health.Assessment,
-    plan: policy.Plan,
-    orders: policy.Orders,
-    training: Array,
-    step: Array,
-) -> tuple[health.Memory, health.Assessment]:
-    """The health check learns nothing during a rewind, and starts afresh from its outcome."""
-    accepted = (orders.outcome == int(Happening.DATA_CHANGE)) & ~plan.excused
-    memory = optax.tree.where(training, memory, before)
-    memory = optax.tree.where(accepted, health.after_data_change(memory, step, plan.level), memory)
-    rewound = orders.outcome == int(Happening.REWIND)
-    memory = optax.tree.where(rewound, health.after_rewind(memory, step, plan.saved_level), memory)
-    busy = ~orders.trains
-    return memory, now._replace(
-        trouble=jnp.where(busy, plan.trouble, now.trouble),
-        onset=jnp.where(busy, plan.onset, now.onset),
-        fit=now.fit & ~busy,
-        level=jnp.where(busy, plan.level, now.level),
-        best=memory.best,
-    )
-
-
-@jax.jit
-def _report_plan(record: Any, plan: policy.Plan, orders: policy.Orders) -> Any:
-    return advance(
-        record,
-        rewinds=increment(record.now.rewinds, orders.outcome == int(Happening.REWIND)),
-        rate_scale=plan.rate,
-        phase=plan.phase,
-        saved_at=plan.saved_at,
-        excused=plan.excused,
-    )
+def _report_plan(record: Record, plan: Plan, outcome: Array) -> State:
+    rewinds = increment(record.now.rewinds, outcome == int(Happening.REWIND))
+    record = advance(record, rewinds=rewinds, **saved.shown(plan))
+    return State(record, {"plan": saved.PLAN.write(plan._asdict())})

@@ -45,7 +45,7 @@ def damage_advice(run: Run, *, suspicious: bool) -> str:
             + how_to_explain(roots)
         )
     if not any(found.skips for found in walk(roots)):
-        return "Restore a checkpoint, and wrap the optimizer in `clipx.guard`."
+        return f"Restore a checkpoint, and {how_to_skip(roots)}."
     cure = "Restore a checkpoint"
     if not _has(roots, Fields.applied):
         cure += ", and pass `check_updates=True` to refuse such steps"
@@ -54,6 +54,12 @@ def damage_advice(run: Run, *, suspicious: bool) -> str:
         "they were there from the start or came in through a leaf that it does not check. "
         f"{_OPTIMIZER} {cure}."
     )
+
+
+def how_to_skip(roots: list[RecordView]) -> str:
+    """For a run in which nothing skips."""
+    dry = _has(roots, Fields.would_skip)
+    return "turn `dry_run` off" if dry else "wrap the optimizer in `clipx.guard`"
 
 
 def blown_up_advice(roots: list[RecordView], leaf: str, size: float) -> str:
@@ -65,7 +71,8 @@ def going_back(roots: list[RecordView]) -> str:
     cure = (
         "Skipping cannot undo that: go back to an earlier checkpoint, and lower the learning rate."
     )
-    return cure if _has(roots, Fields.phase) else f"{cure} `clipx.autopilot` does both by itself."
+    who = "With a snapshot, `autopilot`" if _has(roots, Fields.applied) else "`clipx.autopilot`"
+    return cure if _has(roots, Fields.phase) else f"{cure} {who} does both by itself."
 
 
 def how_to_explain(roots: list[RecordView], *, lasting: bool = False) -> str:

@@ -13,6 +13,7 @@ from clipx._base.display import listing
 from clipx._base.paths import flatten_with_paths, leaf_names, trained_part
 from clipx._base.types import Array, PyTree
 from clipx._core.soundness import is_mask
+from clipx._record.fields import Fields
 from clipx._record.find import RecordView, foreign_arrays
 
 # A weight has blown up at the first size if the run is in trouble, and at the second in any run.
@@ -89,9 +90,11 @@ def protected_arrays(roots: list[RecordView], run_axes: int) -> tuple[dict[str, 
 
 
 def _outermost_skips(roots: list[RecordView]) -> list[RecordView]:
-    return [
-        x for found in roots for x in ([found] if found.skips else _outermost_skips(found.inside))
-    ]
+    def outermost(found: RecordView) -> list[RecordView]:
+        wraps = found.skips or found.has(Fields.would_skip)
+        return [found] if wraps else _outermost_skips(found.inside)
+
+    return [x for found in roots for x in outermost(found)]
 
 
 def _without_nesting(path: tuple[str, ...]) -> tuple[str, ...]:

@@ -12,13 +12,15 @@ from clipx._readers.advice import (
     floor_advice,
     going_back,
     how_to_explain,
+    how_to_skip,
     marks_every_leaf,
     nonfinite_advice,
 )
 from clipx._readers.fetch import Run
 from clipx._readers.health import health_advice, needs_help, with_rewinds
 from clipx._readers.history import ADD_HISTORY, Timeline, timeline_of
-from clipx._readers.incidents import BY_OPTIMIZER, Incident, incidents_of
+from clipx._readers.incident import BY_OPTIMIZER, Incident
+from clipx._readers.incidents import incidents_of, total_of
 from clipx._readers.layers import bad_layers
 from clipx._readers.rows import Namer
 from clipx._readers.trends import (
@@ -33,7 +35,7 @@ from clipx._readers.trends import (
     tight_limit,
 )
 from clipx._readers.verdict import finite_norms, verdict_of
-from clipx._record.codes import Trouble
+from clipx._record.codes import Trouble, trouble_of
 from clipx._record.fields import Fields
 from clipx._record.find import RecordView, clock_of, walk
 from clipx._record.relearning import relearned_at
@@ -84,10 +86,11 @@ def examine(run: Run, namer: Namer) -> Findings:
                 )
             )
         if not any(found.skips for found in records):
-            out.advice.append("No clipx wrapper skipped those steps. Use `clipx.guard`.")
+            out.advice.append(f"No clipx wrapper skipped those steps: {how_to_skip(run.roots)}.")
     elif spikes := [x for x in incidents if x.kind == "spike"]:
         explain = how_to_explain(run.roots).replace("names the line", "names the examples")
-        out.advice.append(f"A spike was skipped at step {spikes[-1].step}. {explain}")
+        done = "was" if any(found.skips for found in records) else "would have been"
+        out.advice.append(f"A spike {done} skipped at step {spikes[-1].step}. {explain}")
     _rewinds(out, records)
     if not (ruined or out.verdict.in_trouble or climbs(timeline)):
         for found in records:
@@ -107,7 +110,7 @@ def _incidents(
         parts = [_leaves_text(incident.leaves, names, most=1), incident.detail]
         return f"{steps}: " + "; ".join([incident.kind.replace("_", " "), *filter(None, parts)])
 
-    total = max([len(incidents), *(int(x.total) for x in records if x.has(Fields.total))])
+    total = total_of(incidents, records)
     shown = incidents
     if len(incidents) > _INCIDENTS_SHOWN:
         # The first and the last matter most, and then what was done to the run.
@@ -176,7 +179,7 @@ def _ruin(
     judges = with_rewinds(run.roots)
     if needy := [pair for pair in judges if needs_help(*pair)]:
         out.advice.append(health_advice(*needy[0]))
-        return needy[0][0].trouble != Trouble.STALLED
+        return trouble_of(needy[0][0].trouble) != Trouble.STALLED
     if any(rewind is not None for _, rewind in judges):
         return False
     if timeline is not None and onset is not None and (suspicious or out.verdict.in_trouble):

@@ -15,6 +15,7 @@ from clipx._readers.advice import (
     damage_advice,
     floor_advice,
     how_to_explain,
+    how_to_skip,
     nonfinite_advice,
 )
 from clipx._readers.fetch import Run, fetch
@@ -159,8 +160,8 @@ def _error(run: Run, namer: Namer, tolerate: int) -> NonFiniteGradientError | No
         )
     if not skipped:
         lines.append(
-            "The weights were not protected: check_finite only observes. Unless something else "
-            "skipped those steps, restore a checkpoint and wrap the optimizer in `clipx.guard`."
+            "The weights were not protected: this check only observes. Unless something else "
+            f"skipped those steps, restore a checkpoint and {how_to_skip(run.roots)}."
         )
     elif damage:
         lines.append(f"Those steps were skipped, but the run was not protected. {' '.join(damage)}")

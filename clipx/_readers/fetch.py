@@ -9,6 +9,7 @@ import numpy as np
 from clipx._base import mesh
 from clipx._base.types import PyTree, is_traced
 from clipx._readers.damage import Damage, damage_of, survey
+from clipx._record.fields import Fields
 from clipx._record.find import RecordView, find_records, unbox, walk
 
 
@@ -26,18 +27,20 @@ def fetch(
     caller: str,
     *,
     history: bool = False,
+    log: bool = False,
     inspect: bool = False,
     params: PyTree = None,
 ) -> list[Run]:
     """Each run that `state` holds under `vmap`. The replicas of a `pmap` count as one.
 
+    `history` brings the history and the incident log, and `log` the latter alone.
     With `inspect`, the same transfer brings the extremes of the weights and the optimizer's arrays.
     """
     roots = find_records(state)
     records = list(walk(roots))
     for found in records:
-        keys = found.meaning.fetched if history else ()
-        found.statistics = {key: unbox(found.statistics[key]) for key in keys}
+        keys = found.meaning.fetched if history or (log and found.has(Fields.total)) else ()
+        found.statistics = {k: unbox(found.statistics[k]) for k in keys if k in found.statistics}
     parts = [(f.scalars, f.per_leaf, f.notes, f.statistics) for f in records]
     if any(is_traced(x) for x in jax.tree.leaves(parts)):
         raise TypeError(f"`{caller}` reads on the host. Call it outside `jit`, on the new state.")

@@ -12,9 +12,9 @@ from clipx._readers.damage import protected_arrays
 from clipx._readers.errors import raise_first
 from clipx._readers.fetch import Run, fetch
 from clipx._readers.rows import Namer
-from clipx._record.codes import Phase, Trouble
+from clipx._record.codes import Phase, Rule, Trouble, trouble_name, trouble_of
 from clipx._record.fields import Fields
-from clipx._record.find import RecordView, find_records, walk
+from clipx._record.find import RecordView, beside, find_records, walk
 
 
 class UnhealthyRunError(RuntimeError):
@@ -117,28 +117,29 @@ def with_rewinds(roots: list[RecordView]) -> list[tuple[RecordView, RecordView |
     rewinds = [found for found in records if found.has(Fields.phase)]
     judges = [found for found in records if found.has(Fields.fit)]
     # An observer beside a pilot knows nothing of its rewinds, so the pilot's own check speaks.
-    pairs: list[Any] = [(x, r) for r in rewinds for x in judges if _are_siblings(x, r, roots)]
+    pairs: list[Any] = [(x, r) for r in rewinds for x in beside(r, roots) if x.has(Fields.fit)]
     return pairs or [(judge, None) for judge in judges]
-
-
-def _are_siblings(judge: RecordView, rewind: RecordView, roots: list[RecordView]) -> bool:
-    families = [roots, *(found.inside for found in walk(roots))]
-    together = any(sum(x is judge or x is rewind for x in family) == 2 for family in families)
-    return together and judge.place[:-1] == rewind.place[:-1]
 
 
 def describe_trouble(judge: RecordView, namer: Namer) -> str:
     """The evidence for the latest trouble."""
-    if judge.trouble == Trouble.STALLED:
+    if trouble_of(judge.trouble) == Trouble.STALLED:
         return "nearly every step was refused"
-    if judge.trouble == Trouble.COLLAPSED:
+    if trouble_of(judge.trouble) == Trouble.COLLAPSED:
         dead = list(itertools.compress(namer(judge), judge.dead_rows))
         return f"{listing(dead, 3) or 'most leaves'} had a gradient, and now have none"
-    if not judge.level > judge.best_level:
+    if judge.trouble == Rule.NONFINITE_STATE:
+        return "the optimizer's state held NaN or Inf"
+    unnamed_harm = judge.trouble == Rule.DIVERGED and not judge.level > judge.best_level
+    if judge.trouble == Rule.FAST_WEIGHTS or unnamed_harm:
         return "the weights or the optimizer's state blew up"
-    if judge.has_loss:
-        return f"the loss went from {judge.best_level:.3g} to {judge.level:.3g}"
-    low, high = np.exp(np.array([judge.best_level, judge.level], float))
+    return describe_rise(judge.best_level, judge.level, by_loss=judge.has_loss)
+
+
+def describe_rise(best: float, level: float, *, by_loss: bool) -> str:
+    if by_loss:
+        return f"the {'loss' if level > best else 'value'} went from {best:.3g} to {level:.3g}"
+    low, high = np.exp(np.array([best, level], float))
     return f"the gradient's norm went from {low:.3g} to {high:.3g}"
 
 
@@ -156,7 +157,7 @@ def health_advice(judge: RecordView, rewind: RecordView | None) -> str:
             "data, with `clipx.explain`. Training goes on by itself once a step is finite."
         )
     cure = "and pass over the bad data or lower the learning rate."
-    if judge.trouble == Trouble.DIVERGED:
+    if trouble_of(judge.trouble) == Trouble.DIVERGED:
         cure += " If the data has changed and the new level is right, call `clipx.reset_health`."
     return f"Restore a checkpoint from step {judge.last_healthy} or earlier, {cure}"
 
@@ -170,7 +171,7 @@ def needs_help(judge: RecordView, rewind: RecordView | None) -> bool:
 def _error(run: Run, namer: Namer) -> UnhealthyRunError | None:
     for judge, rewind in with_rewinds(run.roots):
         if needs_help(judge, rewind):
-            reason = Trouble(judge.trouble).name.lower()
+            reason = trouble_name(judge.trouble)
             message = (
                 f"Training {reason}{run.where} at step {judge.onset}: "
                 f"{describe_trouble(judge, namer)}.\n{health_advice(judge, rewind)}"

@@ -2,42 +2,20 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from clipx._base.types import PyTree
 from clipx._readers.fetch import fetch
 from clipx._readers.history import Timeline, require_records, timeline_of
+from clipx._readers.incident import BY_OPTIMIZER, Incident, logged_incident
 from clipx._readers.rows import Namer, nonfinite_rows
 from clipx._record import log
-from clipx._record.codes import Happening, Trouble
+from clipx._record.codes import Rule
 from clipx._record.fields import Fields
 from clipx._record.find import RecordView, walk
+from clipx._record.slots import INTEGERS
 from clipx._record.streaks import FIRST
-
-BY_OPTIMIZER = "made by the optimizer, and kept from the weights"
-
-
-class Incident(NamedTuple):
-    """One thing that went wrong, or that was done about it.
-
-    Attributes:
-      step: Where it began. For a rewind, that is the onset of the trouble behind it.
-      length: For how many steps it lasted.
-      kind: `"nonfinite"` or `"spike"` for refused steps. `"rewind"`, `"data_change"` or `"gave_up"`
-        for a trouble that was acted on, and otherwise `"diverged"`, `"stalled"` or `"collapsed"`.
-      leaves: The leaves that were non-finite, carried the spike or had died on its first step.
-      detail: A sentence about it, or "". Its wording may change.
-      run: Under `vmap`, the index of the run.
-    """
-
-    step: int
-    length: int
-    kind: str
-    leaves: tuple[str, ...]
-    detail: str = ""
-    run: int = 0
 
 
 def incidents(state: PyTree, params: PyTree = None) -> list[Incident]:
@@ -78,7 +56,7 @@ def incidents_of(
 ) -> list[Incident]:
     records = list(walk(roots))
     if logs := [found for found in records if found.has(Fields.total)]:
-        found = [incident for record in logs for incident in _logged(record, namer)]
+        found = [incident for record in logs for incident in logged_in(record, namer)]
     else:
         found = list(_from_history(timeline, namer)) if timeline else []
         for record in records:
@@ -87,29 +65,22 @@ def incidents_of(
     return sorted(found, key=lambda incident: incident.step)
 
 
-def _logged(record: RecordView, namer: Namer) -> Iterator[Incident]:
+def total_of(found: list[Incident], records: list[RecordView]) -> int:
+    """The number of incidents, with those that the logs no longer hold."""
+    return max(len(found), sum(int(x.total) for x in records if x.has(Fields.total)))
+
+
+def logged_in(record: RecordView, namer: Namer, *, latest: bool = False) -> Iterator[Incident]:
+    """The incidents that a fetched log still holds, in the order in which they were opened.
+
+    With `latest`, only those that run up to the present without a gap.
+    """
     names = namer(record)
-    for slot in map(log.slot_of, log.kept_entries(int(record.total))):
-        table, rates, rows = (record.statistics[key][slot] for key in log.FETCHED)
-        entry, leaves = log.Entry(*table.tolist()), tuple(itertools.compress(names, rows))
-        kind = Happening(entry.kind)
-        detail = _detail(kind, entry.trouble, entry.target, rates, leaves)
-        yield Incident(entry.start, entry.length, kind.name.lower(), leaves, detail)
-
-
-def _detail(
-    kind: Happening, trouble: int, target: int, rate: float, leaves: tuple[str, ...]
-) -> str:
-    if trouble == log.BY_OPTIMIZER:
-        return BY_OPTIMIZER
-    if kind == Happening.NONFINITE and not leaves:
-        return "only the loss"
-    cause = Trouble(trouble).name.lower()
-    return {
-        Happening.REWIND: f"{cause}; back to step {target}, step size times {rate:.2g}",
-        Happening.DATA_CHANGE: f"looked {cause}, but the weights of step {target} did no better",
-        Happening.GAVE_UP: f"{cause}; holding the weights of step {target}",
-    }.get(kind, "")
+    for slot in map(log.slot_of, log.kept_entries(int(record.total), latest=latest)):
+        row = {key: x[slot] for key, x in record.statistics.items()}
+        numbers = log.NUMBERS.read({INTEGERS: row["numbers"]}) if "numbers" in row else {}
+        leaves = tuple(itertools.compress(names, row["rows"]))
+        yield logged_incident(log.Entry(*row["table"].tolist()), leaves, row["rates"], numbers)
 
 
 def _from_history(timeline: Timeline, namer: Namer) -> Iterator[Incident]:
@@ -123,13 +94,7 @@ def _from_history(timeline: Timeline, namer: Namer) -> Iterator[Incident]:
         for kind, steps in (("nonfinite", bad), ("spike", spikes)):
             for first, length in _streaks(steps & ~claimed, reached):
                 leaves = tuple(itertools.compress(namer(record), record.bad_rows[first]))
-                yield Incident(
-                    int(timeline.steps[first]),
-                    length,
-                    kind,
-                    leaves,
-                    _unmarked(record, kind, leaves),
-                )
+                yield _refused(record, int(timeline.steps[first]), length, kind, leaves)
             claimed |= steps
 
 
@@ -148,14 +113,19 @@ def _with_longest_streak(found: list[Incident], record: RecordView, namer: Namer
         return found
     leaves = tuple(nonfinite_rows(record, namer(record), FIRST))
     others = [x for x in found if not (x.kind == "nonfinite" and start <= x.step < start + length)]
-    return [
-        *others,
-        Incident(start, length, "nonfinite", leaves, _unmarked(record, "nonfinite", leaves)),
-    ]
+    return [*others, _refused(record, start, length, "nonfinite", leaves)]
 
 
-def _unmarked(record: RecordView, kind: str, leaves: tuple[str, ...]) -> str:
-    unmarked = kind == "nonfinite" and not leaves and record.has(Fields.id_high)
-    if unmarked and record.meaning.unmarked == "updates":
-        return BY_OPTIMIZER
-    return f"only the {record.meaning.unmarked}" if unmarked else ""
+def _refused(
+    record: RecordView, step: int, length: int, kind: str, leaves: tuple[str, ...]
+) -> Incident:
+    """An incident of a wrapper that keeps no log. The rule behind a spike is that wrapper."""
+    if kind == "spike":
+        return Incident(step, length, kind, leaves)._replace(rule=record.kind)
+    what = "gradients" if leaves else record.meaning.unmarked
+    detail = "" if leaves else f"only the {what}"
+    if what == "updates" and record.has(Fields.id_high):
+        detail = BY_OPTIMIZER
+    rule = {"updates": Rule.NONFINITE_UPDATE, "loss": Rule.NONFINITE_LOSS}
+    name = rule.get(what, Rule.NONFINITE_GRADIENT).name.lower()
+    return Incident(step, length, kind, leaves, detail)._replace(rule=name)

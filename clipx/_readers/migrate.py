@@ -12,7 +12,7 @@ from clipx._base import dtypes, validate
 from clipx._base.paths import Path, flatten_with_paths, key_text
 from clipx._base.types import PyTree
 from clipx._record.fields import Fields
-from clipx._record.find import RecordView, is_entry, rewrite
+from clipx._record.find import RecordView, find_records, is_entry, rewrite, walk
 
 # The fields in which the wrappers of clipx and optax keep the state of what they wrap.
 _INNER = frozenset(
@@ -25,7 +25,7 @@ def wrap_state(state: PyTree, into: PyTree, *, step: int = 0) -> PyTree:
 
     Args:
       state: The optimizer state of the run, restored with or without its types. Any clipx records
-        in it are left behind.
+        in it are left behind, but a lowered step size goes from one `autopilot` to the next.
       into: A fresh state of the new optimizer, from its `init`.
       step: The number of steps so far, which clipx's own schedules and messages count from.
 
@@ -43,7 +43,14 @@ def wrap_state(state: PyTree, into: PyTree, *, step: int = 0) -> PyTree:
     """
     step = validate.size("step", step, 0)
 
+    rates = [x.rate_scale for x in walk(find_records(state)) if x.has(Fields.rate_scale)]
+    pilots = [x for x in walk(find_records(into)) if x.has(Fields.rate_scale)]
+    # The pilots are met in the order of the optimizers inside them, whatever their names.
+    given = iter(rates if len(rates) == len(pilots) else ())
+
     def change(_: RecordView, path: Path, x: Any) -> Any:
+        if is_entry(path, Fields.rate_scale):
+            return jnp.array(_like(next(given, x), x))
         return jnp.full_like(x, step) if is_entry(path, Fields.step) else x
 
     return rewrite(_transplant(state, into, "into"), change)

@@ -8,13 +8,14 @@ from clipx._base import validate
 from clipx._base.display import listing, quoted
 from clipx._base.types import PyTree
 from clipx._readers.errors import raise_for
-from clipx._readers.fetch import fetch
+from clipx._readers.fetch import Run, fetch
 from clipx._readers.health import raise_for_trouble
 from clipx._readers.history import require_records
+from clipx._readers.incidents import logged_in
 from clipx._readers.rows import Namer, nonfinite_rows
 from clipx._record.fields import Fields
-from clipx._record.find import RecordView, clock_of, walk
-from clipx._record.kinds import NONFINITE, Event
+from clipx._record.find import RecordView, beside, clock_of, walk
+from clipx._record.kinds import NONFINITE, REWINDS, Event
 from clipx._record.streaks import was_cut
 
 _BACKOFF = 10
@@ -43,6 +44,8 @@ class _Tally:
 
 class Reporter:
     """Warns of the first event of each kind, then whenever its total has grown tenfold.
+
+    Each rewind changes the run, so each gets a warning of its own, with its rule.
 
     Call it after each step, outside `jit`. Only every `every`-th call touches the device. Events
     in between are counted on the device, so none is missed. Call `flush` before `reset_metrics`.
@@ -84,7 +87,7 @@ class Reporter:
         self._report(state, params, growth=1)
 
     def _report(self, state: PyTree, params: PyTree, growth: int) -> None:
-        runs = fetch(state, "Reporter", inspect=True, params=params)
+        runs = fetch(state, "Reporter", log=True, inspect=True, params=params)
         for index, run in enumerate(runs):
             records = list(walk(run.roots))
             clock = clock_of(records) or 0
@@ -94,7 +97,9 @@ class Reporter:
                 for event in found.meaning.events:
                     tally = self._tallies[index, found.name, event.counter.key]
                     tally.read(int(found.get(event.counter)), found.step - found.steps_since_reset)
-                    if tally.is_news(growth):
+                    if event is REWINDS:
+                        self._report_rewinds(tally, found, run, params)
+                    elif tally.is_news(growth):
                         self._logger.warning(
                             "%s%s: %s: %d by step %d%s.",
                             quoted(found.name),
@@ -113,6 +118,21 @@ class Reporter:
             raise_for_trouble(runs, params)
             if any(x.checks for x in records) or not any(x.has(Fields.fit) for x in records):
                 raise_for(runs, params, self._tolerate)
+
+    def _report_rewinds(self, tally: _Tally, found: RecordView, run: Run, params: PyTree) -> None:
+        numbers, tally.logged = range(tally.logged + 1, tally.total + 1), tally.total
+        if not numbers:
+            return
+        record = next(x for x in beside(found, run.roots) if x.has(Fields.total))
+        known = [x for x in logged_in(record, Namer(params), latest=True) if x.kind == "rewind"]
+        for number in numbers:
+            back = tally.total - number + 1
+            what = REWINDS.remark(found)
+            if back <= len(known):
+                what = f"from step {known[-back].step}: {known[-back].detail}"
+            self._logger.warning(
+                "%s%s: rewinds: %d (%s).", quoted(found.name), run.where, number, what
+            )
 
 
 def _restore_streak(found: RecordView) -> None:

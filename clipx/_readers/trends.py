@@ -7,7 +7,7 @@ import numpy as np
 
 from clipx._base.display import listing, quoted
 from clipx._readers.history import Timeline
-from clipx._readers.incidents import Incident
+from clipx._readers.incident import Incident
 from clipx._readers.rows import Namer
 from clipx._readers.verdict import Verdict, finite_norms
 from clipx._record.fields import Fields

@@ -1,6 +1,7 @@
 """The numbers by which records name a verdict or an incident. They are part of the format."""
 
 import enum
+from typing import Any
 
 
 class Trouble(enum.IntEnum):
@@ -10,6 +11,45 @@ class Trouble(enum.IntEnum):
     DIVERGED = 1
     STALLED = 2
     COLLAPSED = 3
+
+
+class Rule(enum.IntEnum):
+    """The rules that can open an incident. One that judges the run has its `Trouble` in two bits.
+
+    Release 0.2 noted only the trouble, so each of those has a code of its own.
+    """
+
+    NONE = 0
+    DIVERGED = 1
+    STALLED = 2
+    COLLAPSED = 3
+
+    NONFINITE_UPDATE = -1
+    NONFINITE_GRADIENT = 4
+    NONFINITE_LOSS = 8
+    NORM_SPIKE = 12
+    LOSS_SPIKE = 16
+
+    LOSS_RISE = 5
+    NORM_RISE = 9
+    NONFINITE_STATE = 13
+    FAST_WEIGHTS = 17
+    STALL = 6
+    DEAD_LAYERS = 7
+    DYING_UNITS = 11
+
+
+def trouble_of(rule: Any) -> Any:
+    """The `Trouble` that a rule on the run finds, for an int on the host or on the device."""
+    return rule & 3
+
+
+def is_spike(rule: Any) -> Any:
+    return (rule == int(Rule.NORM_SPIKE)) | (rule == int(Rule.LOSS_SPIKE))
+
+
+def trouble_name(rule: Any) -> str:
+    return Trouble(trouble_of(int(rule))).name.lower()
 
 
 class Happening(enum.IntEnum):

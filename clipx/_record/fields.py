@@ -87,7 +87,7 @@ class Fields:
     filled = Field()
     position = Field()
 
-    # The health of a run. `trouble` and `onset` are those of the latest trouble.
+    # The health of a run. `trouble` is the `Rule` that found the latest trouble, from `onset` on.
     loss = Field()
     has_loss = Field()
     unhealthy_steps = Field()
@@ -102,6 +102,7 @@ class Fields:
     # The pilot's gate, its incident log and its rewinds.
     applied = Field()
     bad_updates = Field()
+    would_skip = Field()
     total = Field()
     rewinds = Field()
     rate_scale = Field()

@@ -66,6 +66,13 @@ def walk(roots: list[RecordView]) -> Iterator[RecordView]:
         yield from walk(found.inside)
 
 
+def beside(found: RecordView, roots: list[RecordView]) -> list[RecordView]:
+    """The records in the same dict or chain as `found`, such as the parts of one pilot."""
+    families = [roots, *(other.inside for other in walk(roots))]
+    family = next(family for family in families if any(x is found for x in family))
+    return [x for x in family if x.place[:-1] == found.place[:-1]]
+
+
 def clock_of(records: list[RecordView]) -> int | None:
     """The number of steps so far, by the outermost of the fetched records that counts them."""
     return next((int(found.step) for found in records if found.meaning.counts_calls), None)

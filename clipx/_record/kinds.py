@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from clipx._record.codes import Trouble
+from clipx._record.codes import trouble_name
 from clipx._record.fields import Field, Fields
 from clipx._record.log import FETCHED
 from clipx._record.streaks import start_to_remember
@@ -79,7 +79,7 @@ def _clipped_and_dropped(now: Fields) -> tuple[str, str]:
 
 
 def _latest_trouble(now: Fields) -> str:
-    return f"{Trouble(now.trouble).name.lower()} from step {now.onset}"
+    return f"{trouble_name(now.trouble)} from step {now.onset}"
 
 
 _COUNTS_STEPS = Kind(counters={Fields.steps_since_reset: 0})
@@ -97,6 +97,7 @@ _ROUTINE_CLIP = dataclasses.replace(_CLIP, events=())
 _FIXED_CLIP = dataclasses.replace(_CLIP, fixed_limit=True)
 
 NONFINITE = Event(Fields.bad_steps, "non-finite steps")
+REWINDS = Event(Fields.rewinds, "rewinds", lambda now: f"the step size is at {now.rate_scale:.2g}")
 _CHECK = Kind(
     checks=True,
     counters={
@@ -183,10 +184,16 @@ KINDS: dict[str, Kind] = {
         reached_inner=lambda now: now.applied,
         skips=True,
     ),
+    "spike_check": _extended(
+        _COUNTS_STEPS, Event(Fields.skipped_steps, "spikes that a live run would skip")
+    ),
+    "dry_run": dataclasses.replace(
+        _COUNTS_STEPS, tally=lambda _: ("Dry run", "nothing was clipped, skipped or rewound")
+    ),
     "incident_log": dataclasses.replace(_COUNTS_STEPS, fetched=FETCHED),
     "rewind": _extended(
         _COUNTS_STEPS,
-        Event(Fields.rewinds, "rewinds", lambda now: f"the step size is at {now.rate_scale:.2g}"),
+        REWINDS,
         tally=lambda now: ("Rewinds", f"{now.rewinds:,}; step size times {now.rate_scale:.2g}"),
     ),
     "keep_batch": _COUNTS_STEPS,

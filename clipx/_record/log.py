@@ -12,15 +12,29 @@ import numpy as np
 
 from clipx._base.types import Array, PyTree
 from clipx._core.packing import computed_once
+from clipx._record.slots import INTEGERS, Slot, Slots
 from clipx._record.write import increment
 
 FIRST_KEPT, LATEST_KEPT = 16, 48
 # Bad steps can go on during a rewind, so each of the two has an open entry of its own.
 STEPS, RUN = 0, 1
-# In the `trouble` column, marks a NaN or an Inf that the optimizer made.
-BY_OPTIMIZER = -1
 _SLOTS = FIRST_KEPT + LATEST_KEPT
-FETCHED = ("table", "rates", "rows")
+FETCHED = ("table", "rates", "rows", "numbers")
+# Stands for a number that an incident lacks. NaN would trip `jax_debug_nans`.
+NO_NUMBER = np.float32("inf")
+# One row of the table that only `policy=` and `dry_run=` add. The last three words are spare.
+NUMBERS = Slots(
+    version=1,
+    lengths={INTEGERS: 8},
+    tag=0,
+    places={
+        "level": Slot(INTEGERS, 1, since=1),
+        "best": Slot(INTEGERS, 2, since=1),
+        "threshold": Slot(INTEGERS, 3, since=1),
+        "snapshot_level": Slot(INTEGERS, 4, since=1),
+    },
+    fresh=dict.fromkeys(("level", "best", "threshold", "snapshot_level"), NO_NUMBER),
+)
 
 
 class Entry(NamedTuple):
@@ -29,17 +43,20 @@ class Entry(NamedTuple):
     kind: Any
     start: Any
     length: Any
-    trouble: Any
+    rule: Any
     target: Any
 
 
-def empty_log(rows: int) -> PyTree:
-    return {
+def empty_log(rows: int, *, numbers: bool) -> PyTree:
+    log = {
         "table": jnp.zeros((_SLOTS, len(Entry._fields)), jnp.int32),
         "rates": jnp.zeros(_SLOTS, jnp.float32),
         "rows": jnp.zeros((_SLOTS, rows), bool),
         "open": jnp.full(2, -1, jnp.int32),  # The number of the entry under way on each track.
     }
+    if numbers:
+        log["numbers"] = jnp.zeros((_SLOTS, NUMBERS.lengths[INTEGERS]), jnp.int32)
+    return log
 
 
 def slot_of(entry: Any) -> Any:
@@ -48,10 +65,9 @@ def slot_of(entry: Any) -> Any:
     return where(entry < FIRST_KEPT, entry, FIRST_KEPT + (entry - FIRST_KEPT) % LATEST_KEPT)
 
 
-def kept_entries(entries: int) -> list[int]:
-    return sorted(
-        {*range(min(entries, FIRST_KEPT)), *range(max(entries - LATEST_KEPT, 0), entries)}
-    )
+def kept_entries(entries: int, *, latest: bool = False) -> list[int]:
+    first = 0 if latest and entries > _SLOTS else min(entries, FIRST_KEPT)
+    return sorted({*range(first), *range(max(entries - LATEST_KEPT, 0), entries)})
 
 
 def open_entry(log: PyTree, track: int) -> Entry:
@@ -68,18 +84,25 @@ def note(
     begins: Array,
     entry: Entry,
     rows: Array,
+    numbers: dict[str, Any],
     rate: Any = 1.0,
 ) -> tuple[PyTree, Array]:
     """Writes an incident that `lasts` through this step. Returns the log and its number of entries.
 
-    If it `begins`, it gets a new slot, and `rows` is noted.
+    If it `begins`, it gets a new slot, and `rows` is noted. Each of `numbers` keeps the first
+    value that it is given.
     """
     number, total = jnp.where(begins, total, log["open"][track]), increment(total, begins)
     # An entry that is still open after so many later ones has lost its slot.
     kept = (number >= 0) & ((number < FIRST_KEPT) | (number >= total - LATEST_KEPT))
     mine = lasts & kept & (jnp.arange(_SLOTS, dtype=jnp.int32) == slot_of(number))
     mine, begins, values = computed_once((mine, begins, jnp.stack([jnp.int32(x) for x in entry])))
-    return {
+    if "numbers" in log:
+        old = NUMBERS.read({INTEGERS: log["numbers"][slot_of(jnp.maximum(number, 0))]})
+        new = {key: jnp.where(begins | jnp.isinf(x), numbers[key], x) for key, x in old.items()}
+        row = NUMBERS.write(new)[INTEGERS]
+        log = log | {"numbers": jnp.where(mine[:, None], row[None], log["numbers"])}
+    return log | {
         "table": jnp.where(mine[:, None], values[None], log["table"]),
         "rates": jnp.where(mine, rate, log["rates"]),
         "rows": jnp.where((mine & begins)[:, None], rows[None], log["rows"]),

@@ -13,7 +13,8 @@ from clipx._core.scope import Scope
 from clipx._core.soundness import any_of
 from clipx._record import State
 from clipx._record.batches import with_key_bits
-from clipx._record.find import accumulates, find_records, refused, walk
+from clipx._record.fields import Fields
+from clipx._record.find import accumulates, find_records, refused, walk, with_reached
 from clipx._record.write import Recorder, advance
 
 _NO_LEAVES = Scope().of_params(())
@@ -51,7 +52,8 @@ def keep_batch(inner: Optimizer, like: PyTree, *, specs: PyTree = None) -> Trans
 
     def init(params: PyTree) -> State:
         inner_state = wrapped.init(params)
-        if not any(found.skips for found in walk(find_records(inner_state))):
+        records = walk(find_records(inner_state))
+        if not any(found.skips or found.has(Fields.would_skip) for found in records):
             raise ValueError(
                 "`inner` never refuses a step, so there is no batch to keep. Put `clipx.guard` or "
                 "`clipx.autopilot` inside `keep_batch`."
@@ -67,10 +69,11 @@ def keep_batch(inner: Optimizer, like: PyTree, *, specs: PyTree = None) -> Trans
         batch = _checked(extra.get("batch"), statistics["batch"])
         result, inner_state = wrapped.update(updates, inner_state, params, **extra)
         roots = find_records(inner_state)
-        routine, bad = (
-            any_of([found.meaning.routine(found) for found in walk(roots)]),
-            refused(roots),
-        )
+        routine = any_of([found.meaning.routine(found) for found in walk(roots)])
+        dry = [
+            x.would_skip & reached for x, reached in with_reached(roots) if x.has(Fields.would_skip)
+        ]
+        bad = any_of([refused(roots), *dry])
         # A bad micro-batch is refused only when its window closes, so the incident lasts till then.
         waits = any_of([found.meaning.window_open(found) for found in walk(roots)])
         if accumulates(inner_state):

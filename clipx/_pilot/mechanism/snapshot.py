@@ -1,7 +1,8 @@
 """One copy of the weights and of the inner optimizer's state, and the ways to and from it."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,12 @@ from jax import lax
 
 from clipx._base import dtypes, mesh, platform
 from clipx._base.types import Array, PyTree
-from clipx._core.scope import Leaves
 from clipx._core.select import seldom
-from clipx._pilot.observe.look import is_spoiled, look_at
-from clipx._pilot.policy.rewinds import Look, Orders
+from clipx._core.soundness import any_of
+from clipx._pilot.policy.messages import Action
 from clipx._record import State
+
+T = TypeVar("T")
 
 
 def rewound_part(state: PyTree) -> PyTree:
@@ -38,98 +40,110 @@ def rewound_part(state: PyTree) -> PyTree:
     return jax.tree.map(plain, state, is_leaf=named)
 
 
-class Snapshot:
-    """The buffers for one step. Each method reads or writes them only if its flag is set."""
+class Buffers(NamedTuple):
+    """The snapshot's arrays, flat, and whether they lie in host memory."""
 
-    def __init__(self, saved: PyTree, inner_state: PyTree, *, offload: bool) -> None:
-        # A checkpoint restores the buffers wherever it likes.
-        saved = jax.tree.map(lambda x: _stored(x, offload), saved)
-        self._weights, self._weights_tree = jax.tree.flatten(saved["weights"])
-        self._moments, self._moments_tree = jax.tree.flatten(saved["moments"])
-        self._live, self._live_tree = jax.tree.flatten(inner_state)
-        numbered = jax.tree.unflatten(self._live_tree, range(len(self._live)))
-        self._places = jax.tree.leaves(rewound_part(numbered))
-        self._offload = offload
+    weights: list[Array]
+    moments: list[Array]
+    offload: bool
 
-    @staticmethod
-    def first(weights: PyTree, inner_state: PyTree, *, offload: bool) -> PyTree:
-        saved = {"weights": weights, "moments": rewound_part(inner_state)}
-        return jax.tree.map(lambda x: _stored(jnp.array(x, dtypes.dtype_of(x)), offload), saved)
 
-    @property
-    def saved(self) -> PyTree:
-        return {
-            "weights": jax.tree.unflatten(self._weights_tree, self._weights),
-            "moments": jax.tree.unflatten(self._moments_tree, self._moments),
-        }
+def first_snapshot(weights: PyTree, inner_state: PyTree, *, offload: bool) -> PyTree:
+    saved = {"weights": weights, "moments": rewound_part(inner_state)}
+    return jax.tree.map(lambda x: _stored(jnp.array(x, dtypes.dtype_of(x)), offload), saved)
 
-    @property
-    def inner_state(self) -> PyTree:
-        return jax.tree.unflatten(self._live_tree, self._live)
 
-    def look(self, wanted: Array, gradient: Leaves, weights: list[Array]) -> Look:
-        def read(
-            values: list[Array], weights: list[Array], live: list[Array], buffers: Any
-        ) -> Look:
-            values, weights, live = lax.stop_gradient((values, weights, live))
-            copies, moments = lax.stop_gradient(self._loaded(buffers))
-            copies = list(map(_like, copies, weights))
-            found = look_at(gradient, values, weights, copies, is_spoiled(live, moments))
-            # XLA for a GPU takes a branch of plain sums for cheap, and would run it on every step
-            # (seen on jax 0.12). `make bench-gpu-compile` shows that as passes.
-            return lax.optimization_barrier(found)
+def opened(snapshot: PyTree, *, offload: bool) -> Buffers:
+    # A checkpoint restores the buffers wherever it likes.
+    weights, moments = (
+        [_stored(x, offload) for x in jax.tree.leaves(snapshot[key])]
+        for key in ("weights", "moments")
+    )
+    return Buffers(weights, moments, offload)
 
-        def skip(*_: Any) -> Look:
-            return Look(*jnp.zeros(4, jnp.float32), *jnp.zeros(2, bool))
 
-        buffers = self._weights, self._moments
-        return seldom(wanted, read, skip, gradient.values, weights, self._live_part, buffers)
+def closed(buffers: Buffers, like: PyTree) -> PyTree:
+    parts = {"weights": buffers.weights, "moments": buffers.moments}
+    return {key: jax.tree.unflatten(jax.tree.structure(like[key]), x) for key, x in parts.items()}
 
-    def obey(self, orders: Orders, weights: list[Array]) -> None:
-        """Changes the buffers and the inner state. `jump` then gives the change of the weights."""
 
-        restores = orders.adopts | orders.jumps
+def read_if(
+    wanted: Array, buffers: Buffers, reader: Callable[..., T], otherwise: T, *args: Any
+) -> T:
+    """`reader(saved_weights, saved_moments, *args)` on the steps that want it."""
 
-        def keep_weights(buffers: list[Array]) -> list[Array]:
-            pairs = zip(self._loaded(buffers), weights, strict=True)
-            new = [jnp.where(orders.swaps, _gap(x, _like(w, x)), _like(w, x)) for x, w in pairs]
-            return [_stored(x, self._offload) for x in new]
+    def read(saved: Any, *args: Any) -> T:
+        saved, args = lax.stop_gradient((_loaded(saved, buffers.offload), args))
+        # XLA for a GPU takes a branch of plain sums for cheap, and would run it on every step
+        # (seen on jax 0.12). `make bench-gpu-compile` shows that as passes.
+        return lax.optimization_barrier(reader(*saved, *args))
 
-        def keep_moments(buffers: list[Array]) -> list[Array]:
-            pairs = zip(self._live_part, buffers, strict=True)
-            return [_stored(_like(x, buffer), self._offload) for x, buffer in pairs]
+    def skip(*_: Any) -> T:
+        return jax.tree.map(jnp.asarray, otherwise)
 
-        def restore(live: list[Array]) -> list[Array]:
-            pairs = zip(live, self._loaded(self._moments), strict=True)
-            return [_like(copy, x) for x, copy in pairs]
+    return seldom(wanted, read, skip, (buffers.weights, buffers.moments), *args)
 
-        # Each conditional writes one set of arrays, which lets XLA update them in place.
-        written = orders.saves | orders.swaps | orders.adopts
-        self._weights = seldom(written, keep_weights, _same, self._weights)
-        self._moments = seldom(orders.saves, keep_moments, _same, self._moments)
-        restored = seldom(restores, restore, _same, self._live_part)
-        for place, x in zip(self._places, restored, strict=True):
-            self._live[place] = x
 
-    def jump(self, orders: Orders, updates: list[Array], weights: list[Array]) -> list[Array]:
+class Move(NamedTuple):
+    """What an action still has to add to the weights, once `obey` has written the buffers."""
+
+    action: Array
+    buffers: Buffers
+
+    def instead_of(self, updates: list[Array], weights: list[Array]) -> list[Array]:
         """`updates`, or on a step that moves the weights to or from the snapshot, that move."""
-        moves = orders.jumps | orders.swaps | orders.swaps_back
+        moves = _is(self.action, Action.JUMP, Action.SWAP, Action.SWAP_BACK)
+        flags = moves, _is(self.action, Action.JUMP), _is(self.action, Action.SWAP_BACK)
 
         def move(updates: list[Array]) -> list[Array]:
-            flags = moves, orders.jumps, orders.swaps_back
-            return list(
-                map(functools.partial(_move, *flags), updates, self._loaded(self._weights), weights)
-            )
+            saved = _loaded(self.buffers.weights, self.buffers.offload)
+            return list(map(functools.partial(_move, *flags), updates, saved, weights))
 
         # On the device, reading the buffer on every step is cheaper than storing the updates.
-        return seldom(moves, move, _same, updates) if self._offload else move(updates)
+        return seldom(moves, move, _same, updates) if self.buffers.offload else move(updates)
 
-    @property
-    def _live_part(self) -> list[Array]:
-        return [jnp.asarray(self._live[place]) for place in self._places]
 
-    def _loaded(self, buffers: Any) -> Any:
-        return jax.device_put(buffers, jax.memory.Space.Device) if self._offload else buffers
+def obey(
+    action: Array, buffers: Buffers, weights: list[Array], inner_state: PyTree
+) -> tuple[Move, PyTree]:
+    """The move, which holds the new buffers, and the inner state after `action`."""
+    offload, swaps = buffers.offload, _is(action, Action.SWAP)
+    flat, structure = jax.tree.flatten(inner_state)
+    places = jax.tree.leaves(rewound_part(jax.tree.unflatten(structure, range(len(flat)))))
+    live = [jnp.asarray(flat[place]) for place in places]
+
+    def keep_weights(saved: list[Array]) -> list[Array]:
+        pairs = zip(_loaded(saved, offload), weights, strict=True)
+        new = [
+            jnp.where(swaps, _gap(x, mesh.typed_like(w, x)), mesh.typed_like(w, x))
+            for x, w in pairs
+        ]
+        return [_stored(x, offload) for x in new]
+
+    def keep_moments(saved: list[Array]) -> list[Array]:
+        return [_stored(mesh.typed_like(x, y), offload) for x, y in zip(live, saved, strict=True)]
+
+    # Each conditional writes one set of arrays, which lets XLA update them in place.
+    written = _is(action, Action.SAVE, Action.SWAP, Action.ADOPT)
+    saved_weights = seldom(written, keep_weights, _same, buffers.weights)
+    saved_moments = seldom(_is(action, Action.SAVE), keep_moments, _same, buffers.moments)
+
+    def restore(live: list[Array]) -> list[Array]:
+        return list(map(mesh.typed_like, _loaded(saved_moments, offload), live))
+
+    restored = seldom(_is(action, Action.ADOPT, Action.JUMP), restore, _same, live)
+    for place, x in zip(places, restored, strict=True):
+        flat[place] = x
+    move = Move(action, Buffers(saved_weights, saved_moments, offload))
+    return move, jax.tree.unflatten(structure, flat)
+
+
+def _is(action: Array, *choices: Action) -> Array:
+    return any_of([action == int(choice) for choice in choices])
+
+
+def _loaded(buffers: Any, offload: bool) -> Any:
+    return jax.device_put(buffers, jax.memory.Space.Device) if offload else buffers
 
 
 @jax.jit
@@ -140,7 +154,7 @@ def _move(
         # On an ordinary step this reads the first row again and again, which stays in the cache.
         rows = jnp.where(moves, jnp.arange(len(buffer), dtype=jnp.int32), 0)
         buffer = platform.choose(buffer, rows, cpu=_take_rows, other=lambda whole, _: whole)
-    buffer, weight = _like(buffer, update), _like(weight, update)
+    buffer, weight = mesh.typed_like(buffer, update), mesh.typed_like(weight, update)
     return jnp.where(
         moves, jnp.where(jumps, _gap(buffer, weight), jnp.where(back, -buffer, buffer)), update
     )
@@ -154,10 +168,6 @@ def _gap(x: Array, y: Array) -> Array:
 
 def _take_rows(x: Array, rows: Array) -> Array:
     return x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def _like(x: Array, like: Array) -> Array:
-    return mesh.split_like(x if x.dtype == like.dtype else x.astype(like.dtype), like)
 
 
 def _stored(x: Array, offload: bool) -> Array:

@@ -12,15 +12,22 @@ from clipx._core.measure import row_norms
 from clipx._core.scope import Layout, Leaves
 from clipx._core.select import count_either, sum_both
 from clipx._core.soundness import any_of, spoils_state
-from clipx._pilot.policy.rewinds import Look
+from clipx._pilot.policy.messages import Look
 
 # A value this large in a snapshot is a constant, such as an attention mask, and no trained weight.
 _CONSTANT = 1e3
 
 
 def look_at(
-    leaves: Leaves, gradient: list[Array], weights: list[Array], copies: list[Array], spoiled: Array
+    leaves: Leaves,
+    copies: list[Array],
+    saved_moments: list[Array],
+    gradient: list[Array],
+    weights: list[Array],
+    moments: list[Array],
 ) -> Look:
+    copies, spoiled = list(map(mesh.typed_like, copies, weights)), _spoiled(moments, saved_moments)
+
     def total(parts: list[Array]) -> Array:
         pairs = zip(parts, leaves.layouts, strict=True)
         return sum((mesh.psum(x, layout.axes) for x, layout in pairs), jnp.zeros((), jnp.float32))
@@ -72,7 +79,7 @@ def _count_nonzero(x: Array) -> Array:
     return count_either(x.real < 0, x.real > 0)
 
 
-def is_spoiled(live: list[Array], saved: list[Array]) -> Array:
+def _spoiled(live: list[Array], saved: list[Array]) -> Array:
     """Whether the inner state holds NaN or Inf. Only a scalar may have been infinite all along."""
     pairs = [(x, y) for x, y in zip(live, saved, strict=True) if dtypes.is_inexact(x)]
     sums = [dtypes.widen(x).sum() for x, _ in pairs if x.ndim]

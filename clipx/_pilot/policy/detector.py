@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from clipx._base.types import Array
-from clipx._core.learning import observed
-from clipx._core.norms import Norms
 from clipx._core.packing import computed_once
-from clipx._record.codes import Trouble
+from clipx._pilot.policy.messages import Observation, Status
+from clipx._pilot.policy.scalars import first_of, median, quantile
+from clipx._pilot.policy.settings import Policy
+from clipx._record.codes import Rule
 from clipx._record.write import increment
 
 # The level of a run is the median of its signal over this many steps. The signal is the loss, or
@@ -25,154 +26,113 @@ _NORM_SHARE_OF_FALL, _NORM_FACTOR = 0.5, 30.0
 # Healthy norms drift up, so their best is forgotten at this rate a step.
 _NORM_DRIFT = 0.005
 # It has stalled after this many refused steps in a row, or this many in the window.
-_STALL_STREAK, _STALL_COUNT = 10, 17
-# A row is dead after this many steps without a gradient, if it nearly always had one before.
-_SILENT_STEPS, _NEARLY_ALWAYS = 15, 0.95
-# Dead rows are a collapse if they hold this share of the weights, or if they are this share of the
-# rows and the loss has stopped falling. An unrouted expert is neither.
-_DEAD_WEIGHTS, _DEAD_ROWS = 0.9, 0.4
+STALL_STREAK, _STALL_COUNT = 10, 17
+# It has collapsed if the share of rows with a gradient stays this far down for this many steps.
+_SURVIVING_ROWS, _SILENT_STEPS = 0.6, 15
 
 
-class Memory(NamedTuple):
-    """What the check has learned. The order of the fields is part of the saved format."""
+class Track(NamedTuple):
+    """What the detector has learned."""
 
-    recent: Array  # The latest values of the signal, oldest first.
-    seen: Array  # How many of them are filled.
-    first: Array
-    best: Array
-    noise: Array  # The deviation of the signal while the run was healthy, or -1 if not known yet.
-    slack: Array  # More margin, for a run whose level is known to move with its data.
-    refused: Array  # Whether each step of the window was refused.
-    high_steps: Array  # How many of the latest values in a row were far above the best.
-    overshoot: Array  # For how many more steps the latest three such values are in the window.
-    rise_start: Array
-    stall_start: Array
-    gradients: Array  # The number of steps that say which rows have a gradient.
-    alive_share: Array  # How often each row had one, up to its present silence.
-    silence: Array  # For how many steps each row has had none.
-    level_before_silence: Array
+    recent: Any = np.zeros(WINDOW, np.float32)  # The latest values of the signal, oldest first.
+    seen: Any = np.int32(0)  # How many of them are filled.
+    first: Any = np.float32(0)
+    best: Any = np.float32(0)
+    noise: Any = np.float32(-1)  # The signal's deviation while the run was healthy, once known.
+    slack: Any = np.float32(0)  # More margin, for a run whose level is known to move with its data.
+    refused: Any = np.int32(0)  # One bit for each step of the window, the latest lowest.
+    high_steps: Any = np.int32(0)  # How many of the latest values in a row were far above the best.
+    overshoot: Any = np.int32(0)  # For how many more steps three such values are in the window.
+    rise_start: Any = np.int32(0)
+    stall_start: Any = np.int32(0)
+    gradients: Any = np.int32(0)  # The number of steps behind `live_rows`.
+    live_rows: Any = np.float32(0)  # The share of the rows that usually have a gradient.
+    silence: Any = np.int32(0)  # For how many steps far fewer have had one.
+    level_before_silence: Any = np.float32(0)
 
 
 class Assessment(NamedTuple):
-    """The verdict on one step."""
+    """The status of the run, and what else a rewind needs to know of this step."""
 
-    trouble: Array
-    onset: Array
-    fit: Array  # Nothing points to trouble, so the weights may be checkpointed.
-    at_best: Array  # And the level is near its best, so they are worth going back to.
+    status: Status
+    at_best: Array  # The level is near its best, so the weights are worth going back to.
     overshot: Array  # Three steps in a row of the window were far above the best.
     signal: Array  # Inf if this step gave none.
-    level: Array
     latest_level: Array  # The median of the last few steps alone.
-    best: Array
-    dead: Array
-    silent_share: Array
+    silent: Array
 
 
-def all_finite(norms: Norms, loss: Array | None) -> Array:
-    return jnp.all(norms.finite) & (True if loss is None else jnp.isfinite(loss))
+def rise(track: Track, level: Array, margin: Array) -> Array:
+    """The level is far above its best, and the latest steps have not come back."""
+    stays = jnp.sum(_excess(track)[-_LEAST_SEEN:] > margin / 3) >= _LEAST_SEEN - 1
+    return (level - track.best > margin) & stays
 
 
-def new_memory(rows: int) -> Memory:
-    def number(value: float, *shape: int) -> Any:
-        return np.full(shape, value, np.float32)
-
-    def count(*shape: int) -> Any:
-        return np.zeros(shape, np.int32)
-
-    return Memory(
-        recent=number(0, WINDOW),
-        seen=count(),
-        first=number(0),
-        best=number(0),
-        noise=number(-1),
-        slack=number(0),
-        refused=count(WINDOW).astype(bool),
-        high_steps=count(),
-        overshoot=count(),
-        rise_start=count(),
-        stall_start=count(),
-        gradients=count(),
-        alive_share=number(0, rows),
-        silence=count(rows),
-        level_before_silence=number(0),
-    )
+def stall(track: Track) -> Array:
+    """Nearly every recent step was refused."""
+    most = jax.lax.population_count(track.refused) >= _STALL_COUNT
+    return _refused_last(track, STALL_STREAK) | most
 
 
-@jax.jit
+def dead_layers(track: Track) -> Array:
+    """Many rows have lost their gradient."""
+    return track.silence >= _SILENT_STEPS
+
+
+def resting(track: Track, level: Array) -> Array:
+    """The loss still falls without the silent rows, as it does without an unrouted expert."""
+    return track.level_before_silence - level > jnp.maximum(track.noise, 0)
+
+
 def assess(
-    old: Memory,
-    step: Array,
-    norms: Norms,
-    sizes: Array,
-    loss: Array | None,
-    refused: Array,
-    limit: Any = 0.0,
-) -> tuple[Memory, Assessment]:
-    """Learns from one step, and judges the run. In a healthy run, `onset` is where one might be."""
-    signal = _signal(norms, loss, limit)
-    new, level, margin = computed_once(_follow_level(old, step, signal, by_loss=loss is not None))
-    excess = jnp.where(_filled(new), new.recent - new.best, 0)
-    stays = jnp.sum(excess[-_LEAST_SEEN:] > margin / 3) >= _LEAST_SEEN - 1
-    diverged = (level - new.best > margin) & stays
+    policy: Policy, old: Track, seen: Observation, refused: Array
+) -> tuple[Track, Assessment]:
+    """Learns from one step, and judges the run."""
+    signal, by_loss, after = _signal(seen), seen.loss is not None, increment(seen.step)
+    new, level, margin = computed_once(_follow_level(policy, old, seen.step, signal, by_loss))
+    refusals = ((old.refused << 1) | refused.astype(jnp.int32)) & (2**WINDOW - 1)
+    goes_on = ((refusals & 0b1111) != 0) & (old.stall_start < seen.step) | refused
+    new = new._replace(refused=refusals, stall_start=jnp.where(goes_on, old.stall_start, after))
+    new = _follow_rows(new, seen, level)
 
-    refusals = jnp.append(old.refused[1:], refused)
-    stall_start = jnp.where(
-        jnp.any(refusals[-4:]) & (old.stall_start < step) | refused,
-        old.stall_start,
-        increment(step),
-    )
-    new = new._replace(refused=refusals, stall_start=stall_start)
-    stalled = jnp.all(refusals[-_STALL_STREAK:]) | (jnp.sum(refusals) >= _STALL_COUNT)
-
-    new, dead, collapsed, silent_share = _follow_rows(new, norms, sizes, loss, level)
-    silence = jnp.max(jnp.where(new.alive_share >= _NEARLY_ALWAYS, new.silence, 0))
-    fading = silent_share >= _DEAD_ROWS
-
-    troubles = [diverged, stalled, collapsed]
-    onsets = [new.rise_start, stall_start, increment(step) - silence]
-    trouble = jnp.select(troubles, [np.int32(x) for x in list(Trouble)[1:]], np.int32(0))
-    earliest = jnp.minimum(
-        jnp.minimum(onsets[0], onsets[1]), jnp.where(fading, onsets[2], increment(step))
-    )
-    suspect = (new.high_steps >= 3) | jnp.all(refusals[-3:]) | (fading & (silence >= 3))
-    fit = (trouble == 0) & ~suspect
+    troubles = {
+        Rule.LOSS_RISE if by_loss else Rule.NORM_RISE: rise(new, level, margin),
+        Rule.STALL: stall(new),
+        Rule.DEAD_LAYERS: dead_layers(new),
+    }
+    onsets = [new.rise_start, new.stall_start, after - new.silence]
+    rule = first_of(troubles)
+    onset = jnp.select(list(troubles.values()), onsets, jnp.min(jnp.stack(onsets)))
+    fit = (rule == 0) & (new.high_steps < 3) & ~_refused_last(new, 3) & (new.silence < 3)
     close = jnp.minimum(jnp.maximum(margin / 4, 1.5 * jnp.abs(new.noise)), margin / 2)
-    near = (level - new.best <= close) & (median(excess[-3:]) <= close) & (new.high_steps == 0)
-    now = Assessment(
-        trouble=trouble,
-        onset=jnp.select(troubles, onsets, earliest),
-        fit=fit,
-        at_best=fit & near & ~refused & ~fading,
+    near = (level - new.best <= close) & (median(_excess(new)[-3:]) <= close)
+    found = Assessment(
+        status=Status(rule, onset, fit, level, new.best, new.best + margin),
+        at_best=fit & near & (new.high_steps == 0) & ~refused & (new.silence == 0),
         overshot=new.overshoot > 0,
         signal=signal,
-        level=level,
         latest_level=median(new.recent[-_LEAST_SEEN:], _filled(new)[-_LEAST_SEEN:]),
-        best=new.best,
-        dead=dead,
-        silent_share=silent_share,
+        silent=seen.live_rows <= _SURVIVING_ROWS * new.live_rows,
     )
-    return new, computed_once(now)
+    return new, computed_once(found)
 
 
-def _signal(norms: Norms, loss: Array | None, limit: Any) -> Array:
-    if loss is not None:
+def _signal(seen: Observation) -> Array:
+    if seen.loss is not None:
+        no_reward = (seen.loss == 0) & seen.finite & (seen.norm == 0)
         # Kept within range, so that differences of two signals are finite.
-        bounded = jnp.clip(jax.lax.stop_gradient(loss), -1e37, 1e37)
-        no_reward = (loss == 0) & jnp.all(norms.total == 0)
-        return jnp.where(jnp.isfinite(loss) & ~no_reward, bounded, _NO_SIGNAL)
-    norm = observed(norms.joint())
+        bounded = jnp.clip(seen.loss, -1e37, 1e37)
+        return jnp.where(jnp.isfinite(seen.loss) & ~no_reward, bounded, _NO_SIGNAL)
     # However far a norm has risen, it has not diverged while it is within the clip's limit.
-    floor = jnp.where(limit < jnp.inf, limit, 0).astype(jnp.float32) / _NORM_FACTOR
-    return jnp.where(
-        norm > 0, jnp.log(jnp.where(norm > 0, jnp.maximum(norm, floor), 1)), _NO_SIGNAL
-    )
+    floor, given = seen.limit / _NORM_FACTOR, seen.norm > 0
+    floor = jnp.where(floor < jnp.inf, floor, 0)
+    return jnp.where(given, jnp.log(jnp.where(given, jnp.maximum(seen.norm, floor), 1)), _NO_SIGNAL)
 
 
 def _follow_level(
-    old: Memory, step: Array, signal: Array, *, by_loss: bool
-) -> tuple[Memory, Array, Array]:
-    """The memory with one more value, the level, and how far that may be above its best."""
+    policy: Policy, old: Track, step: Array, signal: Array, by_loss: bool
+) -> tuple[Track, Array, Array]:
+    """The track with one more value, the level, and how far that may be above its best."""
     given = signal < _NO_SIGNAL
     starts = given & (old.seen == 0)
     new = old._replace(
@@ -192,7 +152,7 @@ def _follow_level(
         least = jnp.maximum(_SHARE_OF_FALL * fall, _SHARE_OF_BEST * jnp.abs(new.best))
     else:
         least = jnp.maximum(_NORM_SHARE_OF_FALL * fall, math.log(_NORM_FACTOR))
-    margin = jnp.maximum(jnp.maximum(least, _DEVIATIONS * noise), old.slack)
+    margin = jnp.maximum(jnp.maximum(least, _DEVIATIONS * noise) / policy.sensitivity, old.slack)
 
     learns = given & (new.seen >= _LEAST_SEEN) & (level - new.best <= margin)
     best = new.best if by_loss else new.best + _NORM_DRIFT
@@ -215,92 +175,69 @@ def _follow_level(
     return new, level, margin
 
 
-def _follow_rows(
-    old: Memory, norms: Norms, sizes: Array, loss: Array | None, level: Array
-) -> tuple[Memory, Array, Array, Array]:
-    """The new memory, the dead rows, whether they are a collapse, and the share of silent rows."""
-    alive = norms.total > 0
+def _follow_rows(old: Track, seen: Observation, level: Array) -> Track:
     # No gradient at all and no loss is a batch with no reward, or a task that has been solved.
-    telling = jnp.all(norms.finite) & (jnp.any(alive) | (False if loss is None else loss != 0))
-    gradients = increment(old.gradients, telling)
-    silence = jnp.where(telling, jnp.where(alive, 0, increment(old.silence)), old.silence)
-    # A silence counts against a row's share only when it ends, or is excused.
+    telling = seen.finite & (
+        (seen.live_rows > 0) | (False if seen.loss is None else seen.loss != 0)
+    )
+    silent = (seen.live_rows <= _SURVIVING_ROWS * old.live_rows) & (old.live_rows > 0)
+    silence = jnp.where(telling, jnp.where(silent, increment(old.silence), 0), old.silence)
+    gradients = increment(old.gradients, telling & ~silent)
     rate = jnp.maximum(1 / jnp.maximum(gradients, 1).astype(jnp.float32), 0.003)
-    kept = old.alive_share * (1 - rate) ** old.silence.astype(jnp.float32)
-    share = jnp.where(telling & alive, kept + rate * (1 - kept), old.alive_share)
-
-    watched = share >= _NEARLY_ALWAYS
-    silent, dead = watched & (silence > 0), watched & (silence >= _SILENT_STEPS)
-
-    def share_of(rows: Array, weights: Any) -> Array:
-        known = jnp.sum(jnp.where(share > 0, weights, 0), dtype=jnp.float32)
-        return jnp.sum(jnp.where(rows, weights, 0), dtype=jnp.float32) / jnp.maximum(known, 1)
-
-    silent_share = jnp.where(share_of(silent, sizes) >= _DEAD_WEIGHTS, 1, share_of(silent, 1))
-    before = jnp.where(silent_share < _DEAD_ROWS, level, old.level_before_silence)
-    falling = (loss is not None) & (before - level > jnp.maximum(old.noise, 0))
-    many = share_of(dead, 1) >= _DEAD_ROWS
-    collapsed = (share_of(dead, sizes) >= _DEAD_WEIGHTS) | (many & ~falling)
-    excused = dead & ~collapsed & (many | (silence >= 10 * _SILENT_STEPS))
-    new = old._replace(
-        gradients=gradients,
-        alive_share=jnp.where(excused, 0.5, share),
-        silence=silence,
+    usual = old.live_rows + jnp.where(telling & ~silent, rate, 0) * (seen.live_rows - old.live_rows)
+    before = jnp.where((silence == 0) | (old.seen == 0), level, old.level_before_silence)
+    excused = (silence >= _SILENT_STEPS) & (seen.loss is not None) & resting(old, level)
+    excused &= seen.live_rows > 0
+    return old._replace(
+        gradients=jnp.where(excused, 0, gradients),
+        live_rows=jnp.where(excused, 0, usual),
+        silence=jnp.where(excused, 0, silence),
         level_before_silence=before,
     )
-    return new, dead & collapsed, collapsed, silent_share
 
 
-def _filled(memory: Memory) -> Array:
-    return jnp.arange(WINDOW, dtype=jnp.int32) >= WINDOW - memory.seen
+def _refused_last(track: Track, steps: int) -> Array:
+    return (~track.refused & (2**steps - 1)) == 0
 
 
-def median(values: Array, valid: Array | bool = True) -> Array:
-    return quantile(values, valid, 0.5)
+def _filled(track: Track) -> Array:
+    return jnp.arange(WINDOW, dtype=jnp.int32) >= WINDOW - track.seen
 
 
-def quantile(values: Array, valid: Array | bool, share: float) -> Array:
-    """The least valid value that `share` of them do not exceed, or 0 if none is valid.
-
-    For so few values, counting takes fewer kernels than a sort.
-    """
-    valid = jnp.broadcast_to(valid, values.shape)
-    at_most = jnp.sum(valid[None] & (values[None] <= values[:, None]), axis=1, dtype=jnp.float32)
-    enough = valid & (at_most >= share * jnp.sum(valid, dtype=jnp.float32))
-    return jnp.where(jnp.any(valid), jnp.min(jnp.where(enough, values, jnp.inf)), 0)
+def _excess(track: Track) -> Array:
+    return jnp.where(_filled(track), track.recent - track.best, 0)
 
 
-def after_rewind(memory: Memory, step: Array, level: Array) -> Memory:
+def after_rewind(track: Track, step: Array, level: Array) -> Track:
     """What the check knows of a run that is back at a snapshot, which was taken at `level`."""
-    best = jnp.maximum(memory.best, level)
-    return _fresh_start(memory._replace(best=best), step, best)
+    best = jnp.maximum(track.best, level)
+    return _fresh_start(track._replace(best=best), step, best)
 
 
-def after_data_change(memory: Memory, step: Array, level: Array) -> Memory:
+def after_data_change(track: Track, step: Array, level: Array) -> Track:
     """What it knows once `level`, and any dead rows, have turned out to come from the data."""
-    rise = jnp.maximum(level - memory.best, 0)
-    memory = memory._replace(
-        best=memory.best + rise,
+    rise = jnp.maximum(level - track.best, 0)
+    track = track._replace(
+        best=track.best + rise,
         # The fall stays what it was, and a level that keeps moving, as a GAN's does, says little.
-        first=memory.first + rise,
-        slack=2.5 * memory.slack + rise / 2 + jnp.where(memory.slack > 0, jnp.abs(level), 0),
-        noise=jnp.full_like(memory.noise, -1),
-        alive_share=jnp.where(
-            memory.silence > 0, jnp.minimum(memory.alive_share, 0.5), memory.alive_share
-        ),
+        first=track.first + rise,
+        slack=2.5 * track.slack + rise / 2 + jnp.where(track.slack > 0, jnp.abs(level), 0),
+        noise=jnp.full_like(track.noise, -1),
+        gradients=jnp.zeros_like(track.gradients),
+        live_rows=jnp.zeros_like(track.live_rows),
     )
-    return _fresh_start(memory, step, memory.best)
+    return _fresh_start(track, step, track.best)
 
 
-def _fresh_start(memory: Memory, step: Array, level: Array) -> Memory:
-    return memory._replace(
-        recent=jnp.full_like(memory.recent, level),
-        seen=jnp.minimum(memory.seen, 1),
-        refused=jnp.zeros_like(memory.refused),
-        high_steps=jnp.zeros_like(memory.high_steps),
-        overshoot=jnp.zeros_like(memory.overshoot),
+def _fresh_start(track: Track, step: Array, level: Array) -> Track:
+    return track._replace(
+        recent=jnp.full_like(track.recent, level),
+        seen=jnp.minimum(track.seen, 1),
+        refused=jnp.zeros_like(track.refused),
+        high_steps=jnp.zeros_like(track.high_steps),
+        overshoot=jnp.zeros_like(track.overshoot),
         rise_start=increment(step),
         stall_start=increment(step),
-        silence=jnp.zeros_like(memory.silence),
+        silence=jnp.zeros_like(track.silence),
         level_before_silence=level,
     )

@@ -7,26 +7,23 @@ swapped back.
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from clipx._base.types import Array
-from clipx._core.packing import computed_once
-from clipx._pilot.policy.detector import Assessment, median
-from clipx._record.codes import Happening, Phase, Trouble
+from clipx._pilot.policy import detector
+from clipx._pilot.policy.detector import Assessment, Track
+from clipx._pilot.policy.messages import Action, Decision, Look, Observation
+from clipx._pilot.policy.scalars import first_of, median
+from clipx._pilot.policy.settings import Policy
+from clipx._record.codes import Happening, Phase, Rule, Trouble, trouble_of
 from clipx._record.write import increment
 
-# The weights are looked at, and saved if they are good, after this many steps. A run that is past
-# its first steps and moves slowly is looked at less often, since each look reads the whole state.
-_INTERVAL, _SLOW_INTERVAL, _FIRST_STEPS = 20, 50, 100
+# A run that is past its first steps and moves slowly is looked at this many times less often,
+# since each look reads the whole state.
+_SLOWER, _FIRST_STEPS = 2.5, 100
 _PROBES = 5
-# A rewind multiplies the step size by at most this, and by as little as a third of it if the
-# weights moved far. Once it is below the least, rewinding has not helped.
-_BACK_OFF, _LEAST_RATE = 0.3, 3e-4
-# The step size doubles after this many healthy steps. Each rewind that follows such a
-# rise makes the wait four times as long.
-_CALM_STEPS = 100
 # The pace of a run is how far its weights move in 20 steps, relative to their norm. At a
 # good step size it is about 0.1, and the step size rises only well below that. A fast run is
 # rewound if its units die, and a wild one if its loss overshoots. Weights that start at zero have
@@ -48,180 +45,154 @@ _WILDEST_DATA = 1e6
 
 
 class Plan(NamedTuple):
-    """What the policy remembers. The order of the fields is part of the saved format."""
+    """What a rewind remembers."""
 
-    phase: Array
-    rate: Array
-    age: Array  # Steps since the weights were last looked at.
-    must_save: Array  # The buffer holds no snapshot.
-    saved_at: Array
-    saved_norm: Array
-    saved_level: Array
-    saved_live: Array
-    latest_norm: Array  # At the last look.
-    latest_level: Array
-    hasty: Array  # It was rewound for its pace, and has not slowed down since.
-    most_live: Array
-    doubts: Array  # For how many steps in a row units have seemed to be dying.
-    pace: Array
-    starts_small: Array
-    calm: Array
-    patience: Array
-    raised: Array  # The rate has risen since the last rewind.
-    excused: Array  # The stall that is under way has been blamed on the data.
-    usual: Array  # The size of the first level that was not zero.
+    phase: Any = np.int32(Phase.TRAINING)
+    rate: Any = np.float32(1)
+    looks: Any = np.True_  # Whether the next step is to bring a look at the weights.
+    age: Any = np.int32(0)  # Steps since the weights were last looked at.
+    must_save: Any = np.True_  # The buffer holds no snapshot.
+    saved_at: Any = np.int32(0)
+    saved_norm: Any = np.float32(0)
+    saved_level: Any = np.float32(0)
+    saved_live: Any = np.float32(0)
+    latest_norm: Any = np.float32(0)  # At the last look.
+    latest_level: Any = np.float32(0)
+    was_fast: Any = np.False_  # It was rewound for its pace, and has not slowed down since.
+    most_live: Any = np.float32(0)
+    dying_steps: Any = np.int32(0)
+    pace: Any = np.float32(0)
+    starts_small: Any = np.False_
+    calm: Any = np.int32(0)
+    waits: Any = np.int32(1)  # How many times `patience` the step size waits before it rises.
+    raised: Any = np.False_  # The rate has risen since the last rewind.
+    in_a_row: Any = np.int32(0)  # Rewinds since the run was last calm.
+    excused: Any = np.False_  # The stall that is under way has been blamed on the data.
+    usual: Any = np.float32(0)  # The size of the first level that was not zero.
     # What the latest alarm was for, and what the snapshot's weights gave on the steps after it.
-    trouble: Array
-    onset: Array
-    level: Array
-    probes: Array
-    passed: Array
-    probed: Array
-
-
-class Look(NamedTuple):
-    """What a look at the weights and the inner state found. All zero if there was none."""
-
-    norm: Array
-    ordinary: Array  # The least norm that usual initializers give weights of these shapes.
-    distance: Array  # Between the weights and the snapshot.
-    live: Array  # The share of the gradient's values that are not zero.
-    swappable: Array  # No row has grown so much that a swap would lose it.
-    spoiled: Array
-
-
-class Orders(NamedTuple):
-    """What to do on this step. On all but `trains`, the optimizer does not run."""
-
-    trains: Array
-    saves: Array  # The weights and the inner state become the snapshot.
-    swaps: Array  # The weights become the snapshot's, and the buffer keeps the difference.
-    swaps_back: Array
-    adopts: Array  # The swapped weights stay. The buffer gets them, and the inner state goes back.
-    jumps: Array  # The weights and the inner state become the snapshot's.
-    alarm: Array
-    outcome: Array  # A `Happening` on the step that settles an alarm, and otherwise 0.
-
-
-def new_plan() -> Plan:
-    def of(dtype: Any, value: float = 0, shape: Any = ()) -> Any:
-        return np.full(shape, value, dtype)
-
-    return Plan(
-        phase=of(jnp.int32),
-        rate=of(jnp.float32, 1),
-        age=of(jnp.int32),
-        must_save=of(bool, True),
-        saved_at=of(jnp.int32),
-        saved_norm=of(jnp.float32),
-        saved_level=of(jnp.float32),
-        saved_live=of(jnp.float32),
-        latest_norm=of(jnp.float32),
-        latest_level=of(jnp.float32),
-        hasty=of(bool),
-        most_live=of(jnp.float32),
-        doubts=of(jnp.int32),
-        pace=of(jnp.float32),
-        starts_small=of(bool),
-        calm=of(jnp.int32),
-        patience=of(jnp.int32, _CALM_STEPS),
-        raised=of(bool),
-        excused=of(bool),
-        usual=of(jnp.float32),
-        trouble=of(jnp.int32),
-        onset=of(jnp.int32),
-        level=of(jnp.float32),
-        probes=of(jnp.float32, 0, _PROBES),
-        passed=of(jnp.int32),
-        probed=of(jnp.int32),
-    )
+    rule: Any = np.int32(0)
+    onset: Any = np.int32(0)
+    level: Any = np.float32(0)
+    probes: Any = np.zeros(_PROBES, np.float32)
+    passed: Any = np.int32(0)
+    probed: Any = np.int32(0)
 
 
 def in_phase(plan: Plan, phase: Phase) -> Array:
     return plan.phase == int(phase)
 
 
-@jax.jit
-def wants_look(plan: Plan, health: Assessment) -> Array:
-    """Looking reads the weights and the inner state, so it is done only when it may matter."""
-    slow = (plan.pace < _SLOW_PACE) & (plan.saved_at >= _FIRST_STEPS)
-    due = plan.age + 1 >= jnp.where(slow, _SLOW_INTERVAL, _INTERVAL)
-    due |= plan.must_save | (plan.doubts > 0) | _troubled(plan, health)
-    return in_phase(plan, Phase.TRAINING) & due
+def wants_look(plan: Plan) -> Array:
+    return plan.looks & in_phase(plan, Phase.TRAINING)
 
 
-def _troubled(plan: Plan, health: Assessment) -> Array:
-    return (health.trouble != 0) & ~plan.excused
+def nonfinite_state(look: Look) -> Array:
+    return look.spoiled
 
 
-@jax.jit
-def decide(
-    plan: Plan, health: Assessment, look: Look, finite: Array, spike: Array, step: Array
-) -> tuple[Plan, Orders]:
-    refused = ~finite | spike
-    training, looked = in_phase(plan, Phase.TRAINING), wants_look(plan, health)
-    can_act = looked & ~plan.must_save
+def dying_units(plan: Plan) -> Array:
+    return plan.dying_steps >= _CONFIRMATIONS
 
-    # Rule 1: a run that moves so fast that it does itself harm goes back at once.
-    plan, dying = _follow_pace(plan, look, can_act, refused, step)
-    wild_pace = plan.pace > _WILD_PACE
+
+def fast_weights(plan: Plan, health: Assessment, look: Look) -> Array:
+    """The weights move so fast that they do themselves harm."""
     outgrown = look.norm > _ORDINARY_GROWTH * look.ordinary
-    reckless = wild_pace & (health.overshot | (outgrown & _adrift(plan, health, look)))
+    harm = health.overshot | (outgrown & _adrift(plan, health, look))
     # A run that was rewound for its pace needs no second proof that a fast one harms it.
     growing = outgrown & (look.norm > _STILL_GROWING * plan.latest_norm)
-    reckless |= plan.hasty & (plan.pace > _FAST_PACE) & growing
-    broken = can_act & (look.spoiled | dying | reckless)
-    troubled = can_act & _troubled(plan, health)
+    return (plan.pace > _WILD_PACE) & harm | plan.was_fast & (plan.pace > _FAST_PACE) & growing
+
+
+def too_far_to_swap(plan: Plan, look: Look) -> Array:
     floor = jnp.where(plan.starts_small, 10 * _LEAST_NORM, 0)
-    far = (look.norm > _SWAPPABLE_GROWTH * jnp.maximum(plan.saved_norm, floor)) | ~look.swappable
-    jumps = broken | (troubled & far)
-    # Rule 2: any other trouble is put to the test.
+    return (look.norm > _SWAPPABLE_GROWTH * jnp.maximum(plan.saved_norm, floor)) | ~look.swappable
+
+
+def act(
+    policy: Policy, plan: Plan, seen: Observation, health: Assessment, decision: Decision
+) -> tuple[Plan, Decision]:
+    look, step, status = seen.look, seen.step, health.status
+    refused = decision.refusal.rule != 0
+    training, looked = in_phase(plan, Phase.TRAINING), wants_look(plan)
+    can_act = looked & ~plan.must_save
+
+    plan = _follow_pace(plan, look, can_act, refused, step)
+    reckless = fast_weights(plan, health, look)
+    harm = first_of(
+        {
+            Rule.DYING_UNITS: dying_units(plan),
+            Rule.NONFINITE_STATE: nonfinite_state(look),
+            Rule.FAST_WEIGHTS: reckless,
+        }
+    )
+    in_trouble = (status.rule != 0) & ~plan.excused
+    troubled = can_act & in_trouble
+    jumps = can_act & (harm != 0) | troubled & too_far_to_swap(plan, look)
     swaps = troubled & ~jumps
     alarm = jumps | swaps
-    harm = jnp.where(dying, int(Trouble.COLLAPSED), int(Trouble.DIVERGED))
     plan = plan._replace(
-        trouble=jnp.where(alarm, jnp.where(troubled, health.trouble, harm), plan.trouble),
-        onset=jnp.where(alarm, jnp.where(troubled, health.onset, step - plan.age), plan.onset),
+        rule=jnp.where(alarm, jnp.where(troubled, status.rule, harm), plan.rule),
+        onset=jnp.where(alarm, jnp.where(troubled, status.onset, step - plan.age), plan.onset),
         level=jnp.where(alarm, health.latest_level, plan.level),
-        usual=jnp.where((plan.usual == 0) & health.fit, jnp.abs(health.level), plan.usual),
+        usual=jnp.where((plan.usual == 0) & status.fit, jnp.abs(status.level), plan.usual),
     )
 
-    # Rule 3: the weights are to blame if the snapshot's do better on the same kind of batch.
-    plan, tested, better = _compare(plan, health, finite, refused, swaps)
+    plan, tested, better, scored = _compare(plan, health, seen.finite, refused, swaps)
     wild = tested & ~better & (plan.level > _WILDEST_DATA * plan.usual) & (plan.usual > 0)
     adopts, swaps_back = tested & (better | wild), tested & ~better & ~wild
-
-    # Rule 4: each rewind lowers the step size, until that has clearly not helped.
     rewinds = jumps | adopts
-    gives_up = wild | (rewinds & (plan.rate < _LEAST_RATE))
-    plan = _steer_rate(plan, rewinds & ~gives_up, calm=training & health.fit)
+    spent = (plan.rate <= policy.min_rate_scale) & (policy.back_off < 1)
+    gives_up = wild | rewinds & (spent | (plan.in_a_row >= policy.max_rewinds))
+    plan = _steer_rate(policy, plan, rewinds & ~gives_up, calm=training & status.fit)
 
-    # Rule 5: a snapshot is taken only of weights that were just seen to be near the best.
-    saves = looked & ~alarm & (plan.must_save | (health.at_best & (plan.doubts == 0) & ~wild_pace))
-    stays = jnp.where(in_phase(plan, Phase.LANDING) | tested, int(Phase.TRAINING), plan.phase)
-    phases = [Phase.HOLDING, Phase.LANDING, Phase.COMPARING]
-    outcomes = [Happening.GAVE_UP, Happening.REWIND, Happening.DATA_CHANGE]
-    orders = Orders(
-        trains=training & ~alarm,
-        saves=saves,
-        swaps=swaps,
-        swaps_back=swaps_back,
-        adopts=adopts,
-        jumps=jumps | in_phase(plan, Phase.LANDING) | in_phase(plan, Phase.HOLDING),
-        alarm=alarm,
-        outcome=jnp.select([gives_up, rewinds, swaps_back], list(map(np.int32, outcomes)), 0),
+    good = health.at_best & (plan.dying_steps == 0) & (plan.pace <= _WILD_PACE)
+    saves = looked & ~alarm & (plan.must_save | good)
+    action = first_of(
+        {
+            Action.JUMP: jumps | in_phase(plan, Phase.LANDING) | in_phase(plan, Phase.HOLDING),
+            Action.SWAP: swaps,
+            Action.SWAP_BACK: swaps_back,
+            Action.ADOPT: adopts,
+            Action.WAIT: ~training,
+            Action.SAVE: saves,
+        }
     )
-    regular = looked & (plan.doubts == 0)
+    busy = ~training | alarm
+    decision = decision._replace(
+        status=status._replace(
+            rule=jnp.where(busy, plan.rule, status.rule),
+            onset=jnp.where(busy, plan.onset, status.onset),
+            fit=status.fit & ~busy,
+            level=jnp.where(busy, plan.level, status.level),
+        ),
+        action=action,
+        rate=plan.rate,
+        alarm=alarm,
+        outcome=first_of(
+            {
+                Happening.GAVE_UP: gives_up,
+                Happening.REWIND: rewinds,
+                Happening.DATA_CHANGE: swaps_back,
+            }
+        ),
+        snapshot_level=jnp.where(tested, scored, jnp.inf),
+    )
+    regular = looked & (plan.dying_steps == 0)
     live = jnp.where(saves & ~refused, look.live, plan.saved_live)
+    stays = jnp.where(in_phase(plan, Phase.LANDING) | tested, int(Phase.TRAINING), plan.phase)
     plan = plan._replace(
-        phase=jnp.select([gives_up, jumps, swaps], list(map(np.int32, phases)), stays),
+        phase=first_of(
+            {Phase.HOLDING: gives_up, Phase.LANDING: jumps, Phase.COMPARING: swaps}, stays
+        ),
         age=jnp.where(regular | ~training, 0, plan.age + 1),
         must_save=swaps_back | (plan.must_save & ~saves),
         saved_at=jnp.where(saves, step, plan.saved_at),
         saved_norm=jnp.where(saves, look.norm, plan.saved_norm),
-        saved_level=jnp.where(saves, health.level, plan.saved_level),
+        saved_level=jnp.where(saves, status.level, plan.saved_level),
         saved_live=live,
-        hasty=jnp.where(can_act, reckless | (plan.hasty & (plan.pace > _CALM_PACE)), plan.hasty),
+        was_fast=jnp.where(
+            can_act, reckless | (plan.was_fast & (plan.pace > _CALM_PACE)), plan.was_fast
+        ),
         latest_norm=jnp.where(
             rewinds, plan.saved_norm, jnp.where(regular, look.norm, plan.latest_norm)
         ),
@@ -229,32 +200,46 @@ def decide(
             rewinds, plan.saved_level, jnp.where(regular, health.latest_level, plan.latest_level)
         ),
         most_live=jnp.where(alarm, live, jnp.maximum(plan.most_live, live)),
-        doubts=jnp.where(alarm, 0, plan.doubts),
+        dying_steps=jnp.where(alarm, 0, plan.dying_steps),
         starts_small=plan.starts_small | (saves & (look.norm < _LEAST_NORM)),
         # While no step is finite there is nothing more to learn, so the test is not repeated.
         excused=jnp.where(
             tested,
-            swaps_back & (plan.trouble == int(Trouble.STALLED)) & ~jnp.any(plan.probes < jnp.inf),
-            plan.excused & (health.trouble != 0),
+            swaps_back & _is(plan, Trouble.STALLED) & ~jnp.any(plan.probes < jnp.inf),
+            plan.excused & (status.rule != 0),
         ),
     )
-    return computed_once((plan, orders))
+    slow = (plan.pace < _SLOW_PACE) & (plan.saved_at >= _FIRST_STEPS)
+    every = policy.snapshot_every
+    due = plan.age + 1 >= jnp.where(slow, min(int(_SLOWER * every), 2**31 - 1), every)
+    looks = due | plan.must_save | (plan.dying_steps > 0) | (in_trouble & ~busy)
+    return plan._replace(looks=looks), decision
 
 
-def _follow_pace(
-    plan: Plan, look: Look, can_act: Array, refused: Array, step: Array
-) -> tuple[Plan, Array]:
-    """Notes the pace, and returns whether it is killing units."""
+def settled(track: Track, plan: Plan, outcome: Array, step: Array) -> Track:
+    """The detector starts afresh from the outcome of an alarm."""
+    accepted = (outcome == int(Happening.DATA_CHANGE)) & ~plan.excused
+    track = optax.tree.where(accepted, detector.after_data_change(track, step, plan.level), track)
+    rewound = outcome == int(Happening.REWIND)
+    return optax.tree.where(rewound, detector.after_rewind(track, step, plan.saved_level), track)
+
+
+def _is(plan: Plan, trouble: Trouble) -> Array:
+    return trouble_of(plan.rule) == int(trouble)
+
+
+def _follow_pace(plan: Plan, look: Look, can_act: Array, refused: Array, step: Array) -> Plan:
+    """Notes the pace, and whether it is killing units."""
     # An old snapshot is further away, as at the end of a longer random walk.
-    intervals = jnp.maximum((step - plan.saved_at).astype(jnp.float32) / _INTERVAL, 1)
+    intervals = jnp.maximum((step - plan.saved_at).astype(jnp.float32) / 20, 1)
     # Weights that start small grow to an ordinary size in any healthy run, often on a plateau.
     size = jnp.maximum(plan.saved_norm, look.ordinary)
     pace = look.distance / jnp.where(size > 0, size, 1) / jnp.sqrt(intervals)
     pace = jnp.where(plan.starts_small, 0, jnp.where(jnp.isnan(pace), jnp.inf, pace))
     pace = jnp.where(can_act, pace, plan.pace)
     fewer = ~refused & (look.live > 0) & (look.live < _SURVIVORS * plan.most_live)
-    doubts = jnp.where(can_act & fewer & (pace > _FAST_PACE), plan.doubts + 1, 0)
-    return plan._replace(pace=pace, doubts=doubts), doubts >= _CONFIRMATIONS
+    doubts = jnp.where(can_act & fewer & (pace > _FAST_PACE), plan.dying_steps + 1, 0)
+    return plan._replace(pace=pace, dying_steps=doubts)
 
 
 def _adrift(plan: Plan, health: Assessment, look: Look) -> Array:
@@ -268,12 +253,12 @@ def _adrift(plan: Plan, health: Assessment, look: Look) -> Array:
 
 def _compare(
     plan: Plan, health: Assessment, finite: Array, refused: Array, begins: Array
-) -> tuple[Plan, Array, Array]:
-    """Notes one probe. Returns whether that was the last, and whether the snapshot did better."""
+) -> tuple[Plan, Array, Array, Array]:
+    """Notes one probe. Returns whether it was the last, and how the snapshot did."""
     comparing = in_phase(plan, Phase.COMPARING)
     slot = comparing & (jnp.arange(_PROBES, dtype=jnp.int32) == plan.probed)
     probes = jnp.where(slot, jnp.where(finite, health.signal, jnp.inf), plan.probes)
-    cured = jnp.where(plan.trouble == int(Trouble.COLLAPSED), health.silent_share < 0.2, ~refused)
+    cured = jnp.where(_is(plan, Trouble.COLLAPSED), ~health.silent, ~refused)
     passed, probed = increment(plan.passed, comparing & cured), increment(plan.probed, comparing)
 
     valid = probes < jnp.inf
@@ -282,23 +267,25 @@ def _compare(
     # They must take back half of the rise, and by more than their own noise.
     lower = plan.level - level > jnp.maximum((plan.level - plan.saved_level) / 2, 1.5 * spread)
     mostly = 2 * passed > _PROBES
-    better = jnp.where(plan.trouble == int(Trouble.DIVERGED), jnp.any(valid) & lower, mostly)
+    better = jnp.where(_is(plan, Trouble.DIVERGED), jnp.any(valid) & lower, mostly)
     plan = plan._replace(
         probes=probes, passed=jnp.where(begins, 0, passed), probed=jnp.where(begins, 0, probed)
     )
-    return plan, comparing & (probed == _PROBES), better
+    return plan, comparing & (probed == _PROBES), better, jnp.where(jnp.any(valid), level, jnp.inf)
 
 
-def _steer_rate(plan: Plan, rewinds: Array, calm: Array) -> Plan:
-    steps = increment(plan.calm, calm & (plan.rate < 1) & (plan.pace < _CALM_PACE))
-    rises = steps >= plan.patience
+def _steer_rate(policy: Policy, plan: Plan, rewinds: Array, calm: Array) -> Plan:
+    owing = (plan.rate < 1) | (plan.in_a_row > 0)
+    steps = increment(plan.calm, calm & owing & (plan.pace < _CALM_PACE))
+    rises = steps // plan.waits >= policy.patience
     rate = jnp.where(rises, jnp.minimum(2 * plan.rate, 1), plan.rate)
-    longer = jnp.minimum(plan.patience, 2**28) * 4
+    cut = policy.back_off / jnp.clip(plan.pace, 1, 3) if policy.back_off < 1 else 1
     return plan._replace(
-        rate=jnp.where(rewinds, _BACK_OFF / jnp.clip(plan.pace, 1, 3) * plan.rate, rate),
+        rate=jnp.where(rewinds, jnp.maximum(cut * plan.rate, policy.min_rate_scale), rate),
         calm=jnp.where(rewinds | rises, 0, steps),
-        patience=jnp.where(rewinds & plan.raised, longer, plan.patience),
+        waits=jnp.where(rewinds & plan.raised, jnp.minimum(plan.waits, 2**20) * 4, plan.waits),
         raised=~rewinds & (plan.raised | rises),
+        in_a_row=jnp.where(rises, 0, increment(plan.in_a_row, rewinds)),
     )
 
 
@@ -309,6 +296,8 @@ def released(plan: Plan) -> Plan:
         phase=jnp.where(held, int(Phase.TRAINING), plan.phase),
         rate=jnp.where(held, 1, plan.rate),
         must_save=plan.must_save | held | in_phase(plan, Phase.TRAINING),
+        looks=jnp.ones_like(plan.looks),
+        in_a_row=jnp.zeros_like(plan.in_a_row),
         excused=jnp.zeros_like(plan.excused),
         usual=jnp.zeros_like(plan.usual),
     )

@@ -1,0 +1,67 @@
+"""What a user may set."""
+
+import dataclasses
+import math
+
+from clipx._base import validate
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Policy:
+    """How a run is judged, and what is done about it. Pass it as `policy=`.
+
+    Attributes:
+      back_off: A rewind multiplies the step size by this. At 1 the step size is left alone.
+      min_rate_scale: The least factor on the step size. A run that fails there is given up.
+      max_rewinds: A run is given up when it fails after this many rewinds in a row.
+      patience: After this many calm steps the step size doubles, up to the full one, and the
+        count of rewinds in a row starts again.
+      sensitivity: Divides the rise of the loss that is tolerated. At 2, half of it is an alarm.
+      spike_factor: A step is skipped if its norm or its loss is this many times the running mean.
+        `None` skips no finite step.
+      snapshot_every: The least number of steps between two snapshots.
+      maximize: Whether `value=` is a reward or a score, for which higher is better.
+
+    Raises:
+      ValueError: If a setting is out of range. The message names it.
+
+    >>> tx = clipx.autopilot(optax.adam(1e-3), policy=clipx.Policy(back_off=0.5))
+    """
+
+    back_off: float = 0.3
+    min_rate_scale: float = 3e-4
+    max_rewinds: int = 10
+    patience: int = 100
+    sensitivity: float = 1.0
+    spike_factor: float | None = 25.0
+    snapshot_every: int = 20
+    maximize: bool = False
+
+    def __post_init__(self) -> None:
+        def real(name: str, low: float, high: float = math.inf) -> float:
+            wanted = f"above {low} and {'finite' if high == math.inf else f'at most {high}'}"
+            value = getattr(self, name)
+            validate.untraced(name, value)
+            validate.number(name, value, wanted, lambda x: low < x <= high and x < math.inf)
+            return float(value)
+
+        validate.flag("maximize", self.maximize)
+        # As Python numbers, since a policy is part of the key of `jit`'s cache.
+        plain = {
+            "back_off": real("back_off", 0, 1),
+            "min_rate_scale": real("min_rate_scale", 0, 1),
+            "max_rewinds": validate.size("max_rewinds", self.max_rewinds, 0),
+            "patience": validate.size("patience", self.patience, 1),
+            "sensitivity": real("sensitivity", 0),
+            "spike_factor": None if self.spike_factor is None else real("spike_factor", 1),
+            "snapshot_every": validate.size("snapshot_every", self.snapshot_every, 1),
+            "maximize": bool(self.maximize),
+        }
+        for name, value in plain.items():
+            object.__setattr__(self, name, value)
+
+
+def checked_policy(policy: Policy | None) -> Policy:
+    if not isinstance(policy, Policy | None):
+        raise TypeError(f"`policy` must be a `clipx.Policy(...)` or None, got {policy!r}.")
+    return policy or Policy()

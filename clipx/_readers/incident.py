@@ -1,0 +1,82 @@
+"""One incident, and the words for it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from clipx._record import log
+from clipx._record.codes import Happening, Rule, trouble_name
+
+BY_OPTIMIZER = "made by the optimizer, and kept from the weights"
+# Release 0.2 logged these troubles without the rule that found them.
+_UNNAMED = (Rule.NONE, Rule.DIVERGED, Rule.STALLED, Rule.COLLAPSED)
+
+
+class _Fields(NamedTuple):
+    step: int
+    length: int
+    kind: str
+    leaves: tuple[str, ...]
+    detail: str = ""
+    run: int = 0
+
+
+class Incident(_Fields):
+    """One thing that went wrong, or that was done about it.
+
+    It is a named tuple of the first six attributes. The numbers are `None` unless the run had a
+    `policy=` or was a dry run or a `review`. They are values of the loss, or of the gradient's norm
+    for `norm_spike` and `norm_rise`.
+
+    Attributes:
+      step: Where it began. For a rewind, that is the onset of the trouble behind it.
+      length: For how many steps it lasted.
+      kind: `"nonfinite"` or `"spike"` for refused steps. `"rewind"`, `"data_change"` or `"gave_up"`
+        for a trouble that was acted on, and otherwise `"diverged"`, `"stalled"` or `"collapsed"`.
+      leaves: The leaves that were non-finite, carried the spike or had died on its first step.
+      detail: A sentence about it, or "". Its wording may change.
+      run: Under `vmap`, the index of the run.
+      rule: The name of the rule that fired, or "" if release 0.2 logged it.
+      level: The value that the rule judged.
+      best: The best level until then. For a spike, the running mean.
+      threshold: The level past which the rule fires.
+      snapshot_level: What the snapshot's weights scored, if they were tried.
+    """
+
+    rule: str = ""
+    level: float | None = None
+    best: float | None = None
+    threshold: float | None = None
+    snapshot_level: float | None = None
+
+    def _replace(self, /, **changes: Any) -> "Incident":
+        beside = {key: changes.pop(key) for key in Incident.__annotations__ if key in changes}
+        new = super()._replace(**changes)
+        vars(new).update(vars(self) | beside)
+        return new
+
+
+def logged_incident(
+    entry: log.Entry, leaves: tuple[str, ...], rate: float, numbers: Mapping[str, Any]
+) -> Incident:
+    kind, rule = Happening(entry.kind), Rule(entry.rule)
+    if kind == Happening.NONFINITE and rule == Rule.NONE:
+        rule = Rule.NONFINITE_GRADIENT if leaves else Rule.NONFINITE_LOSS
+    known = {key: float(x) for key, x in numbers.items() if math.isfinite(x)}
+    if rule == Rule.NORM_RISE:
+        known = {key: math.exp(min(x, 700)) for key, x in known.items()}
+    name = "" if rule in _UNNAMED else rule.name.lower()
+    shown = ", ".join(f"{key.replace('_', ' ')} {x:.4g}" for key, x in known.items())
+    cause = name or trouble_name(rule)
+    cause += f" ({shown})" * bool(shown)
+    detail = {
+        Happening.NONFINITE: {
+            Rule.NONFINITE_UPDATE: BY_OPTIMIZER,
+            Rule.NONFINITE_LOSS: "only the loss",
+        }.get(rule, ""),
+        Happening.REWIND: f"{cause}; back to step {entry.target}, step size times {rate:.2g}",
+        Happening.DATA_CHANGE: f"{cause}, but the weights of step {entry.target} did no better",
+        Happening.GAVE_UP: f"{cause}; holding the weights of step {entry.target}",
+    }.get(kind, cause * bool(name))
+    incident = Incident(entry.start, entry.length, kind.name.lower(), leaves, detail)
+    return incident._replace(rule=name, **known)

@@ -1,0 +1,60 @@
+"""The pilot's policy, run over values that were logged. Nothing acts on what it finds."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from clipx._pilot.policy import Memory, decide
+from clipx._pilot.policy.detector import Track
+from clipx._pilot.policy.messages import Decision, Observation
+from clipx._pilot.policy.settings import Policy
+from clipx._pilot.policy.spikes import Usual
+
+# A log of any length is judged in pieces of this one, so that one program serves them all.
+_PIECE = 2048
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def judge_log(
+    policy: Policy, loss: np.ndarray | None, norm: np.ndarray, live_rows: np.ndarray, limit: float
+) -> Decision:
+    """The decision on each of at least one step, as NumPy arrays."""
+    steps, finite = len(norm), np.isfinite(norm)
+    columns = {
+        "step": np.arange(steps, dtype=np.int32),
+        "loss": None if loss is None else _narrowed(loss),
+        "norm": _narrowed(np.where(finite, norm, 0)),
+        "finite": finite,
+        "live_rows": live_rows.astype(np.float32),
+        "limit": np.full(steps, limit, np.float32),
+    }
+    pieces = jax.tree.map(lambda x: np.pad(x, (0, -steps % _PIECE)).reshape(-1, _PIECE), columns)
+    memory, decisions = Memory(Track(), Usual()), []
+    with jax.set_mesh(_one_device()), jax.transfer_guard("allow"), jax.debug_nans(False):
+        for i in range(len(pieces["step"])):
+            piece = {key: None if x is None else x[i] for key, x in pieces.items()}
+            memory, decided = jax.tree.map(np.asarray, _judge_piece(policy, memory, piece))
+            decisions.append(decided)
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:steps], *decisions)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _judge_piece(policy: Policy, memory: Memory, piece: dict[str, Any]) -> tuple[Memory, Decision]:
+    return jax.lax.scan(lambda old, x: decide(policy, old, Observation(**x)), memory, piece)
+
+
+def _narrowed(values: np.ndarray) -> np.ndarray:
+    """As float32, with finite values staying finite."""
+    kept = np.where(np.isfinite(values), np.clip(values, -_LARGEST, _LARGEST), values)
+    return kept.astype(np.float32)
+
+
+def _one_device() -> jax.sharding.Mesh:
+    """A CPU if jax was allowed one, since an accelerator is slow at a long chain of scalars."""
+    try:
+        devices = jax.local_devices(backend="cpu")
+    except RuntimeError:
+        devices = jax.local_devices()
+    return jax.sharding.Mesh(devices[:1], ("host",))

@@ -1,0 +1,90 @@
+"""Named, versioned fields in vectors of a fixed length.
+
+Users restore a checkpoint into a fresh `init`, so these vectors can never grow. To add a field, or
+to change what one means, raise the layout's `version` and give the field a slot `since` then. A
+state that an earlier version wrote gives that field its fresh value.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+FLOATS, INTEGERS = "floats", "integers"
+_DTYPES = {FLOATS: np.float32, INTEGERS: np.int32}
+_VERSION_SHIFT = 16
+
+
+class Slot(NamedTuple):
+    """Where a field starts, and since which version. A float among integers is kept as its bits."""
+
+    vector: str
+    start: int
+    since: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Slots:
+    """The layout of one set of vectors.
+
+    Attributes:
+      version: That of the states written now. Release 0.2 wrote version 0.
+      lengths: The length of each vector.
+      tag: The integer whose high bits hold the version. Its own field is from 0 to 65,535.
+      places: The slot of each field.
+      fresh: The first value of each field, which gives its shape and dtype too.
+    """
+
+    version: int
+    lengths: Mapping[str, int]
+    tag: int
+    places: Mapping[str, Slot]
+    fresh: Mapping[str, Any]
+
+    def read(self, vectors: Mapping[str, Any]) -> dict[str, Any]:
+        """Each field by name, on the host if the vectors are there."""
+        xp: Any = jnp if isinstance(vectors[INTEGERS], jax.Array) else np
+        version = vectors[INTEGERS][self.tag] >> _VERSION_SHIFT
+
+        def field(slot: Slot, fresh: Any) -> Any:
+            x = vectors[slot.vector][slot.start : slot.start + fresh.size].reshape(fresh.shape)
+            if slot[:2] == (INTEGERS, self.tag):
+                x = x & (2**_VERSION_SHIFT - 1)
+            x = x.view(np.float32) if _as_bits(slot, fresh) else x.astype(fresh.dtype)
+            return xp.where(version >= slot.since, x, fresh) if slot.since else x
+
+        return {name: field(self.places[name], fresh) for name, fresh in self.fresh.items()}
+
+    def write(self, values: Mapping[str, Any]) -> dict[str, jax.Array]:
+        """The vectors that hold `values`, with zeros in the spare slots."""
+        parts: dict[str, dict[int, Any]] = {vector: {} for vector in self.lengths}
+        for name, fresh in self.fresh.items():
+            slot, x = self.places[name], jnp.asarray(values[name]).astype(fresh.dtype).ravel()
+            x = x.view(np.int32) if _as_bits(slot, fresh) else x.astype(_DTYPES[slot.vector])
+            if parts[slot.vector].setdefault(slot.start, x) is not x:
+                raise ValueError(f"The field {name!r} shares its slot with another.")
+        tagged = parts[INTEGERS].get(self.tag, np.zeros(1, np.int32))
+        parts[INTEGERS][self.tag] = tagged | np.int32(self.version << _VERSION_SHIFT)
+        return {vector: self._joined(vector, parts[vector]) for vector in parts}
+
+    def new(self) -> dict[str, jax.Array]:
+        return self.write(self.fresh)
+
+    def _joined(self, vector: str, parts: dict[int, Any]) -> jax.Array:
+        pieces: list[Any] = []
+        end = 0
+        for start, x in [*sorted(parts.items()), (self.lengths[vector], ())]:
+            if start < end:
+                raise ValueError(
+                    f"Two fields overlap, or one is past the end, at {vector}[{start}]."
+                )
+            pieces += [np.zeros(start - end, _DTYPES[vector]), x]
+            end = start + len(x)
+        return jnp.concatenate([x for x in pieces if len(x)])
+
+
+def _as_bits(slot: Slot, fresh: Any) -> bool:
+    return slot.vector == INTEGERS and fresh.dtype.kind == "f"
