@@ -78,12 +78,12 @@ class Plan(NamedTuple):
     probed: Any = np.int32(0)
 
 
-def in_phase(plan: Plan, phase: Phase) -> Array:
+def _in_phase(plan: Plan, phase: Phase) -> Array:
     return plan.phase == int(phase)
 
 
 def wants_look(plan: Plan) -> Array:
-    return plan.looks & in_phase(plan, Phase.TRAINING)
+    return plan.looks & _in_phase(plan, Phase.TRAINING)
 
 
 def nonfinite_state(look: Look) -> Array:
@@ -113,7 +113,7 @@ def act(
 ) -> tuple[Plan, Decision]:
     look, step, status = seen.look, seen.step, health.status
     refused = decision.refusal.rule != 0
-    training, looked = in_phase(plan, Phase.TRAINING), wants_look(plan)
+    training, looked = _in_phase(plan, Phase.TRAINING), wants_look(plan)
     can_act = looked & ~plan.must_save
 
     plan = _follow_pace(plan, look, can_act, refused, step)
@@ -149,7 +149,7 @@ def act(
     saves = looked & ~alarm & (plan.must_save | good)
     action = first_of(
         {
-            Action.JUMP: jumps | in_phase(plan, Phase.LANDING) | in_phase(plan, Phase.HOLDING),
+            Action.JUMP: jumps | _in_phase(plan, Phase.LANDING) | _in_phase(plan, Phase.HOLDING),
             Action.SWAP: swaps,
             Action.SWAP_BACK: swaps_back,
             Action.ADOPT: adopts,
@@ -179,7 +179,7 @@ def act(
     )
     regular = looked & (plan.dying_steps == 0)
     live = jnp.where(saves & ~refused, look.live, plan.saved_live)
-    stays = jnp.where(in_phase(plan, Phase.LANDING) | tested, int(Phase.TRAINING), plan.phase)
+    stays = jnp.where(_in_phase(plan, Phase.LANDING) | tested, int(Phase.TRAINING), plan.phase)
     plan = plan._replace(
         phase=first_of(
             {Phase.HOLDING: gives_up, Phase.LANDING: jumps, Phase.COMPARING: swaps}, stays
@@ -255,7 +255,7 @@ def _compare(
     plan: Plan, health: Assessment, finite: Array, refused: Array, begins: Array
 ) -> tuple[Plan, Array, Array, Array]:
     """Notes one probe. Returns whether it was the last, and how the snapshot did."""
-    comparing = in_phase(plan, Phase.COMPARING)
+    comparing = _in_phase(plan, Phase.COMPARING)
     slot = comparing & (jnp.arange(_PROBES, dtype=jnp.int32) == plan.probed)
     probes = jnp.where(slot, jnp.where(finite, health.signal, jnp.inf), plan.probes)
     cured = jnp.where(_is(plan, Trouble.COLLAPSED), ~health.silent, ~refused)
@@ -291,11 +291,11 @@ def _steer_rate(policy: Policy, plan: Plan, rewinds: Array, calm: Array) -> Plan
 
 def released(plan: Plan) -> Plan:
     """The plan once the user has accepted the run. A comparison under way is left to finish."""
-    held = in_phase(plan, Phase.HOLDING)
+    held = _in_phase(plan, Phase.HOLDING)
     return plan._replace(
         phase=jnp.where(held, int(Phase.TRAINING), plan.phase),
         rate=jnp.where(held, 1, plan.rate),
-        must_save=plan.must_save | held | in_phase(plan, Phase.TRAINING),
+        must_save=plan.must_save | held | _in_phase(plan, Phase.TRAINING),
         looks=jnp.ones_like(plan.looks),
         in_a_row=jnp.zeros_like(plan.in_a_row),
         excused=jnp.zeros_like(plan.excused),
