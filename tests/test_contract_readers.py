@@ -42,6 +42,7 @@ def after_a_bad_step(name):
 
 def test_the_table_has_a_row_for_every_kind_and_no_other():
     states = [jax.eval_shape(make(name).init, parameters()) for name in NAMES]
+    states.append(jax.eval_shape(make("autopilot", dry_run=True).init, parameters()))
     assert {record.kind for record in walk(find_records(states))} == set(KINDS) - {
         "MultiSteps",
         "optax.apply_if_finite",

@@ -1,0 +1,152 @@
+"""`review` and the dry run, which judge a run and leave it alone."""
+
+import pickle
+
+import jax
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+from bowl import MOMENTUM, PILOT, START, STEPS, at, during, plan, resume, train
+from support import NAN, array, assert_close, assert_same_bits, scan
+
+import clipx
+
+NOISE = np.random.default_rng(0).normal(size=STEPS)
+TROUBLED = (1 + 0.01 * NOISE) * during(50, 53, NAN) * during(100, 101, 90) * during(300, STEPS, 3)
+DRY = clipx.autopilot(MOMENTUM, dry_run=True)
+
+
+@pytest.mark.parametrize("given", [np.array, list, pd.Series, array])
+def test_review_finds_each_kind_and_gives_its_numbers(given):
+    bad, spike, rise = clipx.review(given(TROUBLED))
+    assert [(*x[:3], x.rule) for x in (bad, spike, rise)] == [
+        (50, 3, "nonfinite", "nonfinite_loss"),
+        (100, 1, "spike", "loss_spike"),
+        (300, 100, "diverged", "loss_rise"),
+    ]
+    assert_close([spike.level, spike.best, spike.threshold], [90, 1, 26], 0.03)
+    assert_close([rise.level, rise.best], [3, 1], 0.05)
+    assert rise.best < rise.threshold < rise.level and rise.snapshot_level is bad.level is None
+
+
+def test_review_agrees_with_a_dry_run():
+    norms = during(20, 21, np.inf) * during(150, 152, 1e3) * during(200, 230, NAN)
+    _, _, state = scan(clipx.autopilot(optax.identity(), dry_run=True), norms, value=TROUBLED)
+    logged, reviewed = clipx.incidents(state), clipx.review(TROUBLED, norms)
+    assert [x._replace(leaves=()) for x in logged] == reviewed
+    assert [vars(x) for x in logged] == [pytest.approx(vars(x)) for x in reviewed]
+    assert len({x.rule for x in reviewed}) == 6
+
+
+def test_a_long_log_is_one_run():
+    loss = np.ones(100_000)
+    loss[2040:2100], loss[5000::500] = 5, NAN
+    found = clipx.review(loss)
+    assert found[0].step == 2040 and [x.step for x in found[1:]] == list(range(5000, 100_000, 500))
+
+
+def test_a_reward_is_judged_the_other_way_up():
+    reward, policy = np.linspace(0, 10, STEPS) + 0.1 * NOISE, clipx.Policy(maximize=True)
+    assert not clipx.review(reward, policy=policy)
+    (drop,) = clipx.review(reward * during(300, STEPS, 0), policy=policy)
+    assert drop.step == 300 and drop.level < drop.threshold < drop.best
+
+
+@pytest.mark.parametrize(
+    ("logs", "message"),
+    [
+        ([[]], "`loss` is empty"),
+        ([1.0], r"one value for each step, got shape \(\)"),
+        ([np.ones((4, 2))], r"got shape \(4, 2\)"),
+        ([[[1], [1, 2]]], "`loss` must be one row of real numbers"),
+        (["loss.csv"], "`loss` must be one row of real numbers"),
+        ([{"loss": [1]}], "`loss` must be one row of real numbers"),
+        ([np.ones(2, complex)], "complex"),
+        ([[1, 2], [1]], "`loss` has 2 entries and `norm` 1"),
+        ([[1, 2], [1, -1]], "`norm` cannot be negative"),
+        ([np.broadcast_to(1.0, 10**7 + 1)], "10,000,001 entries"),
+    ],
+)
+def test_a_bad_log_is_refused(logs, message):
+    with pytest.raises(ValueError, match=message):
+        clipx.review(*logs)
+
+
+def test_odd_entries():
+    assert [x[:3] for x in clipx.review([1, None, 1])] == [(1, 1, "nonfinite")]
+    assert [x.kind for x in clipx.review([1.0] * 30 + [1e300])] == ["spike"]
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [plan(), plan(gain=during(150, STEPS, 80)), plan(factor=during(150, 151, NAN))],
+    ids=["healthy", "diverging", "NaN"],
+)
+def test_a_dry_run_is_the_bare_optimizers(inputs):
+    @jax.jit
+    def bare(inputs):
+        def step(carry, now):
+            grads = jax.tree.map(lambda x: now[2] * (x - now[1]), carry[0])
+            updates, state = MOMENTUM.update(grads, carry[1], gain=now[0])
+            return (optax.apply_updates(carry[0], updates), state), carry[0]
+
+        return jax.lax.scan(step, (START, MOMENTUM.init(START)), inputs)[1]
+
+    (params, state), log = resume(DRY, (START, DRY.init(START)), inputs)
+    assert_close(at(log["params"], slice(170)), at(bare(inputs), slice(1, 171)), 1e-4)
+    assert log["pilot/applied"].all() and not clipx.was_skipped(state)
+    assert bool(clipx.incidents(state)) == (not np.isfinite(params["a"]).all())
+    if clipx.incidents(state):
+        assert 150 <= clipx.incidents(state)[0].step <= 155 and not clipx.is_healthy(state)
+        assert "turn `dry_run` off" in " ".join(clipx.summary(state, params).advice)
+        with pytest.raises(clipx.NonFiniteGradientError, match="not protected"):
+            clipx.raise_if_nonfinite(state, params)
+
+
+def test_a_dry_run_changes_no_bit_keeps_no_snapshot_and_keeps_the_batch():
+    adam, grads = optax.adam(0.1), array([1e4, NAN])
+    tx = clipx.autopilot(adam, dry_run=True, keep=array(0))
+    updates, state = jax.jit(tx.update)(grads, tx.init(grads), batch=array(7))
+    expected = jax.jit(adam.update)(grads, adam.init(grads))
+    assert_same_bits((updates, clipx.unwrap_state(state, expected[1])), expected)
+    assert clipx.kept_batch(state) == 7 and "snapshot" not in str(jax.tree.structure(state))
+
+
+def test_with_a_policy_a_rewind_keeps_its_numbers():
+    inputs = plan(gain=during(150, 250, -0.5))
+    detailed = clipx.autopilot(MOMENTUM, None, history=STEPS, policy=clipx.Policy())
+    (plain, *_), (found, *_) = (clipx.incidents(train(tx, inputs)[1]) for tx in (PILOT, detailed))
+    assert (plain[:3], plain.rule, plain.level) == (found[:3], "loss_rise", None)
+    assert found.best < found.threshold < found.level and found.snapshot_level < found.threshold
+    assert f"loss_rise (level {found.level:.4g}" in found.detail
+
+
+def test_an_incident_is_still_a_tuple_of_six():
+    (incident,) = clipx.review([1, NAN])
+    assert incident == (1, 1, "nonfinite", (), "only the loss", 0)
+    assert list(pd.DataFrame([incident])) == ["step", "length", "kind", "leaves", "detail", "run"]
+    assert pickle.loads(pickle.dumps(incident._replace(run=2))).rule == "nonfinite_loss"
+
+
+def test_wrappers_without_a_log_name_their_rule_too():
+    tx = clipx.record_history(clipx.skip_spikes(optax.identity(), window=4), 8)
+    found = clipx.incidents(scan(tx, [1, 1, 1, 1, 1e9, 1, NAN])[2])
+    assert [x.rule for x in found] == ["skip_spikes", "nonfinite_gradient"]
+
+
+def test_the_reporter_tells_of_every_rewind(caplog):
+    reporter, carry = clipx.Reporter(every=1), (START, PILOT.init(START))
+    for _ in range(2):
+        carry, _ = resume(PILOT, carry, plan(gain=during(60, 61, 1e9) * during(250, 251, 1e9)))
+        reporter(carry[1])
+    rewinds = [x for x in clipx.incidents(carry[1]) if x.kind == "rewind"]
+    assert len(rewinds) == 4 and [x for x in caplog.messages if "rewinds" in x] == [
+        f"'rewind': rewinds: {i + 1} (from step {x.step}: {x.detail})."
+        for i, x in enumerate(rewinds)
+    ]
+
+
+def test_the_verdict_counts_incidents_that_the_log_no_longer_holds():
+    _, state, _ = train(PILOT, plan(factor=np.where(np.arange(STEPS) % 4 == 2, NAN, 1)))
+    assert "after 100 incidents" in clipx.summary(state).facts[0][1]
