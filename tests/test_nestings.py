@@ -18,6 +18,8 @@ SKIPS = {
     "skip_spikes": lambda tx, _: clipx.skip_spikes(tx, window=16),
     "skip_if": lambda tx, _: clipx.skip_if(tx, UNDER_A_MILLION),
     "loss scale": lambda tx, _: clipx.dynamic_loss_scale(tx, initial=1.0),
+    "autopilot": lambda tx, _: clipx.autopilot(tx, history=8),
+    "rewind": lambda tx, _: clipx.rewind(tx),
 }
 WRAPPERS = SKIPS | {
     "accumulate": lambda tx, _: clipx.accumulate(tx, 2),
@@ -25,7 +27,11 @@ WRAPPERS = SKIPS | {
     "check_finite": lambda tx, _: optax.chain(clipx.check_finite(), tx),
     "apply_if_finite": lambda tx, _: optax.apply_if_finite(tx, 10**6),
 }
-REFUSALS = "Put `dynamic_loss_scale` outermost|Put the accumulation outside|records no metrics"
+PILOTS = {"autopilot", "rewind"}
+REFUSALS = (
+    *("Put `dynamic_loss_scale` outermost", "Put the accumulation outside", "records no metrics"),
+    *("drop the outer skip", "Put it outside", "Use one"),
+)
 CALM, ROUGH = 120, 150
 
 
@@ -40,20 +46,26 @@ def adam_of(state):
     return [optax.tree.get(state, key) for key in ("count", "mu", "nu")]
 
 
+def nesting(rng, params, needed):
+    """The first random nesting with `needed` that `init` takes. Others get a clear error."""
+    for _ in range(100):
+        names = rng.permutation([*rng.choice(list(WRAPPERS), rng.integers(1, 4)), needed]).tolist()
+        if any(x in PILOTS and "apply_if_finite" in names[i:] for i, x in enumerate(names)):
+            continue  # It hides a stall from the pilot, which the manual warns of.
+        tx = optax.adam(0.01)
+        for name in names:
+            tx = WRAPPERS[name](tx, rng)
+        try:
+            return names, tx, tx.init(params)
+        except ValueError as error:
+            assert any(cause in str(error) for cause in REFUSALS)
+    raise AssertionError("No nesting reached `update`.")
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_random_nesting(seed):
-    rng = np.random.default_rng(seed)
-    names = rng.permutation(
-        [*rng.choice(list(WRAPPERS), rng.integers(1, 4)), rng.choice(list(SKIPS))]
-    )
-    tx, params = optax.adam(0.01), {"a": array([1, 2]), "b": array(3)}
-    for name in names:
-        tx = WRAPPERS[name](tx, rng)
-    try:
-        state = tx.init(params)
-    except ValueError as error:
-        assert any(cause in str(error) for cause in REFUSALS.split("|"))
-        return
+    rng, params = np.random.default_rng(seed), {"a": array([1, 2]), "b": array(3)}
+    names, tx, state = nesting(rng, params, list(SKIPS)[seed % len(SKIPS)])
 
     def step(carry, size):
         params, state = carry
@@ -66,6 +78,9 @@ def test_random_nesting(seed):
             (moved, adam_of(after)),
         )
         unchanged = jnp.all(jnp.stack(jax.tree.leaves(pairs)))
+        # A rewind moves the weights and the moments on purpose.
+        for healthy in (x for key, x in clipx.metrics(after).items() if key == "health/ok"):
+            unchanged |= ~healthy
         return (moved, after), (clipx.was_skipped(after), unchanged, adam_of(after)[0])
 
     sizes = stream(rng)
@@ -76,7 +91,7 @@ def test_random_nesting(seed):
     assert unchanged[skipped].all(), names
     assert unchanged[~np.isfinite(sizes)].all(), names
     assert not skipped[-24:].any(), names
-    assert count[-1] - count[-25] == 24 >> list(names).count("accumulate"), names
+    assert count[-1] - count[-25] == 24 >> names.count("accumulate"), names
 
     finite = all(np.isfinite(x).all() for x in jax.tree.leaves((params, adam_of(state))))
     assert ("Damage" in dict(clipx.summary(state, params).facts)) == (not finite), names
