@@ -27,6 +27,7 @@ class Task:
     optimizer: Callable[[Any], Any] = optax.adam
     warmup: bool = True
     score: Callable[[Any, jax.Array], jax.Array] | None = None
+    at_step: Callable[[Any, jax.Array, jax.Array], jax.Array] | None = None  # If the data moves.
 
 
 def dense(key: jax.Array, inputs: int, outputs: int, gain: float = 1.0) -> Any:

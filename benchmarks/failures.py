@@ -1,103 +1,138 @@
-"""How many runs each protection loses, at 1 to 100 times a good learning rate.
+"""How much of a tuned run's progress each protection gives up, when runs fail and when they do not.
 
-A run is lost if it gives up more than a quarter of the fall in loss that optax reaches at its best
-rate. Nothing is injected.
+A run's regret is the share of the tuned run's fall in loss that it gives up, from 0 to 1. The tuned
+run is optax's best of that model and seed. A run misses above 5%, and is lost above 25%.
 """
 
 import argparse
-from collections.abc import Callable, Sequence
+import functools
+import json
+import pathlib
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
-import optax.contrib
-from failure_models import FINAL_SEEDS, HELD_OUT, TASKS, Task
+from failure_models import FINAL_SEEDS, HELD_OUT
+from suites import SUITES
+from training import PROTECTIONS, Trainer
 from workloads import header, row
 
 import clipx
 
-MULTIPLES = (1, 3, 10, 30, 100)
-
-
-def with_optax(inner: Any) -> Any:
-    return optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(1.0), inner), 10**6)
-
-
-def with_plateau(inner: Any) -> Any:
-    plateau = optax.contrib.reduce_on_plateau(factor=0.3, patience=3, accumulation_size=20)
-    return with_optax(optax.chain(inner, plateau))
-
-
-PIPELINES: dict[str, Callable[[Any], Any]] = {
-    "optax": with_optax,
-    "optax + plateau": with_plateau,
-    "guard": clipx.guard,
-    "autopilot": lambda inner: clipx.autopilot(inner),
+MISSES, LOST = 0.05, 0.25
+COMPARED = ["optax", "cap", "host loop", "clip_update_ratio", "autopilot"]
+# For each suite, the number of seeds and the protections.
+PLANS = {
+    "short": (5, COMPARED),
+    "slow": (2, COMPARED),
+    "late": (1, [*COMPARED, "autopilot, value_fn"]),
+    "pretrained": (1, COMPARED),
+    "healthy": (2, ["guard", "autopilot"]),
 }
 
 
-def train(task: Task, protect: Any, steps: int, seed: jax.Array, rate: jax.Array) -> Any:
-    """The score before and after, and the optimizer's last state."""
-    shape = optax.warmup_cosine_decay_schedule(0, 1, steps // 20, steps)
-    tx = protect(task.optimizer(lambda step: rate * (shape(step) if task.warmup else 1)))
-    first, data = jax.random.split(jax.random.key(seed))
-
-    def score(params: Any) -> jax.Array:
-        keys = jax.random.split(jax.random.key(2**20), 32)
-        return jax.lax.map(lambda key: (task.score or task.loss)(params, key), keys).mean()
-
-    def step(carry: Any, key: jax.Array) -> Any:
-        params, state = carry
-        loss, grads = jax.value_and_grad(task.loss)(params, key)
-        updates, state = tx.update(grads, state, params, value=loss)
-        return (optax.apply_updates(params, updates), state), None
-
-    start = task.init(first)
-    (end, state), _ = jax.lax.scan(step, (start, tx.init(start)), jax.random.split(data, steps))
-    return *jax.lax.map(score, jax.tree.map(lambda *xs: jnp.stack(xs), start, end)), state
+@functools.lru_cache(2)
+def trainer(make: Any, protection: str) -> Trainer:
+    return Trainer(make(), protection)
 
 
-def sweep(
-    task: Task,
-    protect: Any,
-    steps: int,
-    seeds: Sequence[int],
-    multiples: Sequence[float] = MULTIPLES,
+def sweep(suite: str, model: str, protection: str, seed: int) -> list[list[float]]:
+    """For each run: the fall in its score, its rewinds, and its last factor on the step size."""
+    case, results = SUITES[suite][model], []
+    for schedule, multiple in case.runs:
+        outcome = trainer(case.task, protection)(schedule, multiple, seed)
+        now = clipx.metrics(outcome.state)
+        rate = now.get("rewind/rate_scale", now.get("update/rate_scale", 1))
+        results.append(
+            [outcome.before - outcome.after, int(now.get("rewind/rewinds", 0)), float(rate)]
+        )
+    return results
+
+
+def results(
+    suite: str, model: str, protection: str, seeds: Sequence[int], keep: pathlib.Path | None = None
 ) -> np.ndarray:
-    """The fall in each run's score, by rate and seed."""
-    run = jax.jit(lambda seed, rate: train(task, protect, steps, seed, rate)[:2])
-    scores = np.array([[run(seed, m * task.good_rate) for seed in seeds] for m in multiples])
-    return np.nan_to_num(scores[..., 0] - scores[..., 1], nan=-np.inf)
+    """What `sweep` gives, by seed, run and kind of value. It is read from `keep` if it is there."""
+    found = []
+    for seed in seeds:
+        file = keep and keep / f"{suite} {model} {protection} {seed}.json"
+        if file and file.exists():
+            found.append(json.loads(file.read_text()))
+            continue
+        found.append(sweep(suite, model, protection, seed))
+        if file:
+            file.write_text(json.dumps(found[-1]))
+    return np.nan_to_num(np.array(found), nan=-np.inf, neginf=-np.inf)
 
 
-def lost(falls: np.ndarray, by_optax: np.ndarray) -> np.ndarray:
-    return falls < 0.75 * by_optax.max(0)
+def regret(falls: np.ndarray, by_optax: np.ndarray) -> np.ndarray:
+    return np.clip(1 - falls / by_optax.max(1, keepdims=True), 0, 1)
+
+
+def failing_table(suite: str, found: dict[str, dict[str, np.ndarray]], protections: Any) -> None:
+    limit, word = (LOST, "lost") if suite == "short" else (MISSES, "missed")
+    print(f"Runs {word}, then the mean and the worst regret.\n")
+    header("Model", *protections)
+    regrets = {
+        model: {p: regret(runs[p][..., 0], runs["optax"][..., 0]) for p in protections}
+        for model, runs in found.items()
+    }
+    groups = {f"{model}{' (held out)' * (model in HELD_OUT)}": [model] for model in found}
+    for label, models in (groups | ({"all": list(found)} if len(found) > 1 else {})).items():
+        columns = [np.concatenate([regrets[x][p].ravel() for x in models]) for p in protections]
+        cells = [f"{(x > limit).sum()}, {x.mean():.3f}, {x.max():.2f}" for x in columns]
+        row(f"{label}: {len(columns[0])} runs", *cells)
+
+
+def healthy_table(found: dict[str, dict[str, np.ndarray]], protection: str) -> None:
+    header("Run", f"Fall under {protection} over guard's", "Range", "Rewinds", "Least final rate")
+    for model, runs in found.items():
+        ours, theirs = runs[protection], runs["guard"]
+        ratios = ours[..., 0] / theirs[..., 0]
+        row(
+            f"{model}: {ratios.size} runs",
+            f"{ours[..., 0].sum() / theirs[..., 0].sum():.3f}",
+            f"{ratios.min():.3f} to {ratios.max():.3f}",
+            int(ours[..., 1].sum()),
+            f"{ours[..., 2].min():.2g}",
+        )
+    print()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=FINAL_SEEDS)
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--models", nargs="+", help="of those suites (default: all)")
+    parser.add_argument("--protections", nargs="+", choices=PROTECTIONS)
+    parser.add_argument("--seeds", nargs="+", type=int)
+    parser.add_argument("--steps", type=int, help="of a short run, in multiples of 50")
+    parser.add_argument("--keep", type=pathlib.Path, help="a folder of results, to resume from")
     args = parser.parse_args()
-    print(f"jax {jax.__version__}, {args.steps} steps, seeds {list(args.seeds)}.")
-    print(f"\n### Runs lost, and at each of {MULTIPLES} times the good rate\n")
-    header("Model", *PIPELINES, "autopilot's fall over guard's, at the good rate")
-    totals = np.zeros(len(PIPELINES), int)
-    for name in args.models:
-        task = TASKS[name]()
-        falls = {key: sweep(task, tx, args.steps, args.seeds) for key, tx in PIPELINES.items()}
-        counts = [lost(x, falls["optax"]).sum(1) for x in falls.values()]
-        totals += [x.sum() for x in counts]
-        ratios = falls["autopilot"][0] / falls["guard"][0]
-        row(
-            name + " (held out)" * (name in HELD_OUT),
-            *(f"{x.sum()} ({', '.join(map(str, x))})" for x in counts),
-            f"{ratios.mean():.3f} ({ratios.min():.3f} to {ratios.max():.3f})",
-        )
-    row(f"all {len(args.models) * len(args.seeds) * len(MULTIPLES)} runs", *totals, "")
+    if unknown := set(args.models or ()) - {x for suite in args.suites for x in SUITES[suite]}:
+        parser.error(f"those suites have no model {min(unknown)!r}")
+    if args.steps:
+        for model, case in SUITES["short"].items():
+            SUITES["short"][model] = case.lasting(args.steps)
+    if args.keep:
+        args.keep.mkdir(parents=True, exist_ok=True)
+    for suite in args.suites:
+        seeds = args.seeds or FINAL_SEEDS[: PLANS[suite][0]]
+        baseline, *protections = PLANS[suite][1]
+        protections = list(dict.fromkeys([baseline, *(args.protections or protections)]))
+        found = {
+            model: {p: results(suite, model, p, seeds, args.keep) for p in protections}
+            for model in SUITES[suite]
+            if model in (args.models or [model])
+        }
+        if not found:
+            continue
+        print(f"\n## {suite.capitalize()}\n\njax {jax.__version__}, seeds {list(seeds)}.\n")
+        if suite == "healthy":
+            for protection in protections[1:]:
+                healthy_table(found, protection)
+        else:
+            failing_table(suite, found, protections)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,79 @@
+"""The runs of `failures.py`: which models, under which schedules and at which rates."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import agents
+import failure_models
+import jax.numpy as jnp
+import optax.contrib
+from failure_models import TASKS, Task
+from language_models import bert, gpt, in_order
+from training import Schedule
+
+MULTIPLES = (1, 3, 10, 30, 100)
+
+
+class Case(NamedTuple):
+    """A model, and its runs as pairs of a schedule and a multiple of the good rate."""
+
+    task: Callable[[], Task]
+    runs: list[tuple[Schedule, float]]
+
+    def lasting(self, steps: int) -> "Case":
+        """The same runs, with their schedules stretched to `steps`."""
+        runs = [
+            (x._replace(steps=steps, warmup=x.warmup * steps // x.steps), m) for x, m in self.runs
+        ]
+        return self._replace(runs=runs)
+
+
+def at_rates(task: Any, schedule: Schedule, multiples: Any = MULTIPLES) -> Case:
+    return Case(task, [(schedule, multiple) for multiple in multiples])
+
+
+def failing_late(task: Any) -> Case:
+    """A tuned run, and three whose rate grows 100 times from step 1,500, at different speeds."""
+    tuned = Schedule(3000, 150)
+    late = [tuned._replace(late=100.0, fails_at=1500, ramp=ramp) for ramp in (1, 100, 1000)]
+    return Case(task, [(schedule, 1) for schedule in (tuned, *late)])
+
+
+def muon(rate: Any) -> Any:
+    return optax.contrib.muon(rate, adam_learning_rate=lambda count: 0.3 * rate(count))
+
+
+def changing_mixture(step: Any) -> Any:
+    """The harder source grows from nothing to half of each batch, and twice jumps to all of it."""
+    return jnp.where(step % 2500 >= 2200, 1, step / 12_000)
+
+
+# Regret is a share of the fall in loss, so the RNN is scored by its loss and not its logarithm.
+BY_LOSS = {"gpt": gpt} | {name: make for name, make in TASKS.items() if name != "transformer"}
+BY_LOSS["relu_rnn"] = lambda: dataclasses.replace(failure_models.relu_rnn(), score=None)
+LONG = Schedule(6000, 300)
+SUITES: dict[str, dict[str, Case]] = {
+    "short": {
+        name: at_rates(make, Schedule(1000, 50) if make().warmup else Schedule(1000, 0, 0))
+        for name, make in TASKS.items()
+    },
+    "slow": {name: at_rates(make, Schedule(3000, 750)) for name, make in BY_LOSS.items()},
+    "late": {name: failing_late(BY_LOSS[name]) for name in ("gpt", "flow", "deep_sgd", "vae")},
+    "pretrained": {"bert": at_rates(bert, Schedule(300, 50))},
+    "healthy": {
+        "correlated data": at_rates(functools.partial(gpt, starts=in_order), LONG, [1]),
+        "changing mixture": at_rates(
+            functools.partial(gpt, scrambled_share=changing_mixture), LONG, [1]
+        ),
+        "warm restarts": at_rates(gpt, LONG._replace(cycles=3), [1]),
+        "fast Muon": at_rates(functools.partial(gpt, optimizer=muon), LONG, [3]),
+        "fast QK norm": at_rates(functools.partial(gpt, qk_norm=True, deviation=0.02), LONG, [3]),
+        "fast Muon, correlated data": at_rates(
+            functools.partial(gpt, optimizer=muon, starts=in_order), LONG, [3]
+        ),
+        "policy gradient": at_rates(agents.policy_gradient, Schedule(1000, 0, 0), [1, 3]),
+        "Q-learning": at_rates(agents.q_learning, Schedule(12_000, 0, 0), [1, 3]),
+    },
+}

@@ -1,0 +1,139 @@
+"""One training loop for every model, schedule and protection."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from failure_models import Task
+
+import clipx
+
+# The host sees the run after this many steps.
+CHUNK = 50
+
+
+class Schedule(NamedTuple):
+    """A linear warm-up, and then `cycles` cosines. With no warm-up and no cycle it is constant.
+
+    From `fails_at`, the rate grows to `late` times itself in the course of `ramp` steps.
+    """
+
+    steps: int
+    warmup: int
+    cycles: int = 1
+    late: float = 1.0
+    fails_at: int = 0
+    ramp: int = 1
+
+    def __call__(self, count: jax.Array) -> jax.Array:
+        turns = self.cycles * (count - self.warmup) / (self.steps - self.warmup) % 1
+        warming = count / jnp.maximum(self.warmup, 1)
+        shape = jnp.where(count < self.warmup, warming, (1 + jnp.cos(jnp.pi * turns)) / 2)
+        return shape * self.late ** jnp.clip((count - self.fails_at) / self.ramp, 0, 1)
+
+
+def with_optax(inner: Any) -> Any:
+    return optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(1.0), inner), 10**6)
+
+
+def with_cap(inner: Any) -> Any:
+    """The update is at most a hundredth of the present weights. It takes no state."""
+
+    def cap(updates: Any, params: Any) -> Any:
+        factor = 0.01 * optax.tree.norm(params) / optax.tree.norm(updates)
+        return optax.tree.scale(jnp.fmin(1, factor), updates)
+
+    return with_optax(optax.chain(inner, optax.stateless(cap)))
+
+
+PROTECTIONS: dict[str, Callable[[Any], Any]] = {
+    "optax": with_optax,
+    "cap": with_cap,
+    "host loop": with_optax,
+    "guard": clipx.guard,
+    "clip_update_ratio": lambda inner: clipx.guard(optax.chain(inner, clipx.clip_update_ratio())),
+    "autopilot": clipx.autopilot,
+    "autopilot, value_fn": clipx.autopilot,
+}
+
+
+class Outcome(NamedTuple):
+    """The score before and after, where lower is better. The loss of each step. The last state."""
+
+    before: float
+    after: float
+    losses: np.ndarray
+    state: Any
+
+
+class HostLoop:
+    """What a user would write around optax: keep the best checkpoint, and restore it on a rise."""
+
+    def __init__(self, start: Any) -> None:
+        self.checkpoint, self.first, self.best, self.scale = start, None, np.inf, 1.0
+
+    def __call__(self, before: Any, after: Any, losses: np.ndarray) -> Any:
+        level = np.median(losses[-20:])
+        self.first = losses[0] if self.first is None else self.first
+        best = min(self.best, self.first)
+        with np.errstate(invalid="ignore"):
+            noise = np.median(np.abs(np.diff(losses)))
+        if not level - best <= max(
+            0.1 * (self.first - best), 0.02 * abs(best), min(3 * noise, abs(self.first))
+        ):
+            self.scale *= 0.3
+            return self.checkpoint
+        if level < self.best:
+            # The weights at the end of these steps may already be past the onset of a trouble.
+            self.checkpoint, self.best = before, level
+        return after
+
+
+class Trainer:
+    """Compiles a task under one protection once, for any schedule, rate and seed."""
+
+    def __init__(self, task: Task, protection: str, protect: Any = None) -> None:
+        self.task, self.protection = task, protection
+        self.protect = protect or PROTECTIONS[protection]
+        self.start, self.chunk, self.score = map(jax.jit, (self._start, self._chunk, self._score))
+
+    def __call__(self, schedule: Schedule, multiple: float, seed: int) -> Outcome:
+        first, data = jax.random.split(jax.random.key(seed))
+        keys = jax.random.key_data(jax.random.split(data, schedule.steps))
+        carry, losses = self.start(first), []
+        before, loop = self.score(carry[0]), HostLoop(carry)
+        for i, chunk in enumerate(np.reshape(keys, (-1, CHUNK, 2))):
+            rate = multiple * self.task.good_rate * loop.scale
+            new, values = self.chunk(carry, chunk, i * CHUNK, schedule, rate)
+            carry = loop(carry, new, np.asarray(values)) if self.protection == "host loop" else new
+            losses.append(values)
+        return Outcome(float(before), float(self.score(carry[0])), np.concatenate(losses), carry[1])
+
+    def _start(self, key: jax.Array) -> Any:
+        params = self.task.init(key)
+        return params, self.protect(self.task.optimizer(lambda _: 1.0)).init(params)
+
+    def _score(self, params: Any) -> jax.Array:
+        score = functools.partial(self.task.score or self.task.loss, params)
+        return jax.lax.map(score, jax.random.split(jax.random.key(2**20), 32)).mean()
+
+    def _chunk(self, carry: Any, keys: Any, first: Any, schedule: Schedule, rate: Any) -> Any:
+        tx = self.protect(self.task.optimizer(lambda count: rate * schedule(count)))
+
+        def step(carry: Any, inputs: Any) -> Any:
+            def loss(params: Any) -> jax.Array:
+                at_step = self.task.at_step
+                return at_step(params, *inputs) if at_step else self.task.loss(params, inputs[0])
+
+            params, state = carry
+            value, grads = jax.value_and_grad(loss)(params)
+            exact = {"value_fn": loss} if self.protection.endswith("value_fn") else {}
+            updates, state = tx.update(grads, state, params, value=value, **exact)
+            return (optax.apply_updates(params, updates), state), value
+
+        steps = first + jnp.arange(CHUNK)
+        return jax.lax.scan(step, carry, (jax.random.wrap_key_data(keys), steps))
