@@ -15,6 +15,7 @@ from clipx._clips.by_unit import adaptive_grad_clip
 from clipx._clips.by_value import clamp, clip_by_value
 from clipx._clips.functions import all_finite, clip_grad_norm, global_norm, leaf_norms
 from clipx._clips.per_example import clip_per_example
+from clipx._clips.update_ratio import clip_update_ratio
 from clipx._clips.zclip import zclip
 from clipx._explain.explanation import Explanation, explain
 from clipx._pilot.autopilot import autopilot, rewind
@@ -73,6 +74,7 @@ __all__ = [
     "clip_by_value",
     "clip_grad_norm",
     "clip_per_example",
+    "clip_update_ratio",
     "dynamic_loss_scale",
     "explain",
     "global_norm",

@@ -42,6 +42,7 @@ CATALOG = {
     "clip_by_threshold": ((RUNNING_MEAN,), {"per_leaf": True}),
     "clip_by_value": ((0.5,), {}),
     "clip_per_example": ((1.0,), {}),
+    "clip_update_ratio": ((0.2,), {}),
     "dynamic_loss_scale": ((ADAM,), {"initial": 4.0, "interval": 2}),
     "guard": ((ADAM,), {}),
     "keep_batch": ((np.zeros(2, np.float32),), {}),

@@ -91,3 +91,14 @@ def skip_spikes(steps, window=128, sigma=6.0):
 def unit_clip(g, w, axis, clipping=0.01, eps=1e-3):
     size, weight = (np.sqrt(np.sum(np.abs(x) ** 2, axis, keepdims=True)) for x in (g, w))
     return g * np.minimum(1, clipping * np.maximum(weight, eps) / size)
+
+
+def clip_update_ratio(stream, weights, max_ratio):
+    """The updates, and the factor after each step. `weights` is one vector, as each update is."""
+    size, scale, mean, results = max(np.linalg.norm(weights), 1), 1.0, 0.0, []
+    for update in stream:
+        ratio = np.linalg.norm(update) / size
+        mean = 0.95 * mean + 0.05 * min(ratio, 3 * max_ratio / scale)
+        scale = min(scale, max_ratio / mean)
+        results.append((update * min(scale, max_ratio / ratio), scale))
+    return results

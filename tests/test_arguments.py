@@ -17,6 +17,7 @@ LIMITS = [
     ("max_norm", lambda x: clipx.clip_grad_norm(GRADS, x)),
     ("max_norm", lambda x: clipx.zclip(max_norm=x)),
     ("max_norm", lambda x: clipx.adagc(max_norm=x)),
+    ("max_ratio", clipx.clip_update_ratio),
     ("max_norms['a']", lambda x: clipx.clip_by_group_norm({"a": x}, "a")),
     ("max_abs", clipx.clip_by_value),
     ("threshold", clipx.clip_by_block_rms),

@@ -139,7 +139,10 @@ def test_accelerator_program_has_no_callback_transfer_or_needless_conditional(na
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert not re.search(r"callback|infeed|outfeed|stablehlo\.(send|recv|while)", text)
     # A rewind looks at the weights, saves them, saves the moments and restores those, each if due.
-    conditionals = {"accumulate": 1, "autopilot": 4, "rewind": 4}.get(name, 0)
+    # `clip_update_ratio` reads the weights on its first step alone.
+    conditionals = {"accumulate": 1, "autopilot": 4, "rewind": 4, "clip_update_ratio": 1}.get(
+        name, 0
+    )
     assert sum(map(branches_on_data, text.split("func.func"))) == conditionals
 
 
@@ -252,4 +255,5 @@ def test_every_clip_works_inside_guard(name):
     alone, _ = run(make(name), steps[:4] + steps[5:], parameters())
     assert_close(updates[:4] + updates[5:], alone)
     assert not any(x.any() for x in jax.tree.leaves(updates[4]))
-    assert clipx.metrics(state)["clip/clipped_steps"] > 0
+    prefix = inspect.signature(getattr(clipx, name)).parameters["name"].default
+    assert clipx.metrics(state)[f"{prefix}/clipped_steps"] > 0

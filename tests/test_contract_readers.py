@@ -17,7 +17,7 @@ from clipx._record.write import revise
 every = pytest.mark.parametrize("name", NAMES)
 # Written out, so that a wrong row in the table of kinds cannot agree with itself.
 PILOTS = {"autopilot", "rewind"}
-ROUTINE = {"autoclip", "adagc", "adaptive_grad_clip", "clip_per_example"}
+ROUTINE = {"autoclip", "adagc", "adaptive_grad_clip", "clip_per_example", "clip_update_ratio"}
 SKIPS = PILOTS | {
     "keep_batch",
     "dynamic_loss_scale",

@@ -142,6 +142,10 @@ KINDS: dict[str, Kind] = {
         Event(Fields.dropped_examples, "dropped examples"),
         tally=_clipped_and_dropped,
     ),
+    "clip_update_ratio": dataclasses.replace(
+        _ROUTINE_CLIP,
+        tally=lambda now: ("Clipped", f"{_clipped(now)}; step size times {now.rate_scale:.2g}"),
+    ),
     "report_norms": Kind(counts_calls=False),
     "check_finite": _CHECK,
     "skip_nonfinite": dataclasses.replace(_SKIP_NONFINITE, unmarked="updates"),
