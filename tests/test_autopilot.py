@@ -228,10 +228,10 @@ def test_a_state_that_0_2_saved_in_the_middle_of_a_comparison_resumes():
     params, state = serialization.from_bytes((START, PILOT.init(START)), data)
     assert_close(params["a"], [1, 1], 0.1)
     (params, state), log = resume(PILOT, (params, state), plan(target=4.0))
-    assert log["pilot/applied"][3:].all() and log["rewind/rate_scale"].min() == 1
+    assert log["pilot/applied"][5:].all() and log["rewind/rate_scale"].min() == 1
     assert kinds(state)[-1] == "data_change"
     # Every step since the move was refused, so the swap back gives the weights of step 160.
-    assert_close(at(log["params"], 2), at(train(PILOT, plan())[2]["params"], 160), 1e-4)
+    assert_close(at(log["params"], 4), at(train(PILOT, plan())[2]["params"], 160), 1e-4)
     assert_close(params["a"], [4, 4], 0.1)
 
 

@@ -69,7 +69,7 @@ def test_layers_that_lose_their_gradient_have_collapsed(loss):
         (layers(), NOISE),
         (layers(), FALLING - 100),
         (layers(), FALLING * np.where(STEPS % 50 == 25, 1e6, 1)),
-        (layers(), FALLING + 0.3 * (STEPS >= 400)),
+        (layers(), FALLING + 0.1 * (STEPS >= 400)),
         (layers(head=np.where(STEPS % 100 < 5, NAN, 1)), FALLING),
         (layers(first=0 * ONES, second=0 * ONES, third=0 * ONES), FALLING),
         (layers(first=1.0 * (STEPS < 300)), FALLING),

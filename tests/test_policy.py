@@ -2,120 +2,235 @@
 
 import functools
 import inspect
-from unittest import mock
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from ablation import RULES, switched
 from support import NAN
 
 import clipx
 from clipx._pilot import policy
-from clipx._pilot.policy import detector, rewinds, spikes
+from clipx._pilot.policy import detector, spikes
 from clipx._pilot.policy.messages import Action, Look, Observation
+from clipx._pilot.policy.plan import Plan
 from clipx._record.codes import Happening, Rule
 
-STEPS = np.arange(600)
-FALLING = 1 + 4 * np.exp(-STEPS / 40) + 0.02 * np.random.default_rng(0).normal(size=600)
-RULES = {
-    name: module
-    for module in (spikes, detector, rewinds)
-    for name, f in vars(module).items()
-    if inspect.isfunction(f) and f.__module__ == module.__name__ and name[0] != "_"
-    if inspect.signature(f).return_annotation is jax.Array and name != "wants_look"
+STEPS = np.arange(3000)
+NOISE = np.random.default_rng(0).normal(size=3000)
+# The shape of a language model's curve.
+FALLING = 2.5 + 8.5 * np.exp(-STEPS / 150) + 0.03 * NOISE
+ORDINARY = {
+    "loss": FALLING,  # That of the data, whatever the weights.
+    "harm": 0.0,  # What a step at the full rate adds to the loss of the weights.
+    "pace": 0.002,
+    "dying": 0.0,  # The share of the units that such a step kills.
+    "norm": 1.0,
+    "live_rows": 1.0,
+    "limit": 0.0,
+    "bad_update": False,
+    "spoiled": False,
+    "swappable": True,
+    "lands": True,
 }
+
+
+class Weights(NamedTuple):
+    harm: Any = np.float32(0)
+    path: Any = np.float32(0)  # The squared length of a random walk.
+    units: Any = np.float32(1)
 
 
 def during(first, last, value, usual=1.0):
     return np.where((first <= STEPS) & (last > STEPS), value, usual)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _play(settings, switches, stream):
-    def switched(name):
-        rule = getattr(RULES[name], name)
-        return mock.patch.object(RULES[name], name, lambda *xs: rule(*xs) & switches[name])
-
-    def step(memory, seen):
-        return policy.decide.__wrapped__(settings, memory, seen)
-
-    patches = [switched(name) for name in RULES]
-    for patch in patches:
-        patch.start()
-    try:
-        start = policy.Memory(detector.Track(), spikes.Usual(), rewinds.Plan())
-        return jax.lax.scan(step, start, stream)[1]
-    finally:
-        mock.patch.stopall()
-
-
-def play(without=None, settings=clipx.Policy(), **given):  # noqa: B008
-    """The decisions on a healthy stream, but for the fields that are `given`."""
-    look = Look()._asdict() | {"norm": 10, "ordinary": 1, "live": 1, "swappable": True}
-    seen = {"loss": FALLING, "norm": 1, "finite": True, "live_rows": 1, "limit": 0}
-    look |= {key[5:]: given.pop(key) for key in list(given) if key.startswith("look_")}
-
-    def columns(values):
-        arrays = {key: np.broadcast_to(x, STEPS.shape) for key, x in values.items()}
-        return {k: x if x.dtype == bool else x.astype(np.float32) for k, x in arrays.items()}
-
-    stream = Observation(
-        STEPS.astype(np.int32), look=Look(**columns(look)), **columns(seen | given)
+def one_step(settings, exact, carry, now):
+    """A model in three numbers, and a mechanism for it."""
+    (memory, live, saved, swapped), where = carry, optax.tree.where
+    used = where(swapped, saved, live)
+    distance = jnp.where(now["lands"], jnp.sqrt(abs(used.path - saved.path)), 1)
+    look = Look(
+        jnp.float32(1), jnp.float32(1), distance, used.units, now["swappable"], now["spoiled"]
     )
-    return jax.device_get(_play(settings, {name: name != without for name in RULES}, stream))
+    seen = Observation(
+        **{key: now[key] for key in ("step", "norm", "live_rows", "limit", "bad_update")},
+        loss=now["loss"] + used.harm,
+        finite=np.True_,
+        look=where(memory.plan.looks, look, Look()),
+        scores=(now["loss"] + live.harm, now["loss"] + saved.harm) if exact else None,
+    )
+    memory, decided = policy.decide.__wrapped__(settings, memory, seen)
+    action, rate = decided.action, decided.rate * decided.trains * (decided.refusal.rule == 0)
+    saved = where(action == Action.SAVE, live, saved)
+    live = where(action >= Action.ADOPT, saved, live)
+    live = Weights(
+        live.harm + rate * now["harm"],
+        live.path + (3.2 * rate * now["pace"]) ** 2,
+        live.units * (1 - rate * now["dying"]),
+    )
+    swapped = (
+        (action == Action.SWAP) | (action == Action.SWAP_AGAIN) | swapped & (action == Action.WAIT)
+    )
+    return (memory, live, saved, swapped), (decided, live.harm)
 
 
-def story(decided):
-    """The rules that refused steps, with their counts, and each alarm's rule and outcome."""
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _play(settings, exact, switches, stream):
+    start = policy.Memory(detector.Track(), spikes.Usual(), Plan()), Weights(), Weights(), False
+    with switched(switches):
+        return jax.lax.scan(functools.partial(one_step, settings, exact), start, stream)[1]
+
+
+def play(without=None, settings=clipx.Policy(), exact=False, steps=3000, **given):  # noqa: B008
+    """The decisions on a healthy run but for what is `given`, and the harm in its weights."""
+    stream = {key: np.broadcast_to(x, steps) for key, x in (ORDINARY | given).items()}
+    stream = {key: x if x.dtype == bool else x.astype(np.float32) for key, x in stream.items()}
+    switches = {name: name != without for name in RULES}
+    stream["step"] = np.arange(steps, dtype=np.int32)
+    return jax.device_get(_play(settings, exact, switches, stream))
+
+
+def story(without=None, **given):
+    """The refused steps by rule, how the first two alarms ended, and the last rate."""
+    decided, _ = play(without, **given)
     codes, counts = np.unique(decided.refusal.rule[decided.refusal.rule != 0], return_counts=True)
     told = [f"{n} {Rule(code).name}" for code, n in zip(codes, counts, strict=True)]
-    for i in np.flatnonzero(decided.outcome)[:1]:
-        how = Action(decided.action[i]).name
-        told.append(
-            f"{Rule(decided.status.rule[i]).name} {how} {Happening(decided.outcome[i]).name}"
+    for i in np.flatnonzero(decided.outcome)[:2]:
+        names = (
+            Rule(decided.status.rule[i]),
+            Action(decided.action[i]),
+            Happening(decided.outcome[i]),
         )
-    return ", ".join(told).lower()
+        told.append(" ".join(x.name for x in names))
+    return ", ".join(told + ["slowed"] * int(decided.rate[-1] < 1)).lower()
 
 
-RISEN = FALLING + during(300, 311, 1, 0)
-HALF_DEAD = during(30, 600, 0.5)
+JOLT = during(1500, 1501, 0.3, 0)
+BRIEF_FALL = 1 + 2 * np.exp(-STEPS / 5) + 0.05 * NOISE
+WARMING = 0.1 * np.minimum(STEPS / 2000, 1)
+SOURS = {"pace": WARMING, "harm": during(1000, 1020, 0.005, 0)}
 CASES = {
     "norm_spike": ({"norm": during(300, 301, 30)}, "1 norm_spike"),
     "loss_spike": ({"loss": FALLING * during(300, 301, 30)}, "1 loss_spike"),
     "within_the_clip": ({"norm": during(300, 301, 30), "limit": 50}, ""),
     "recurs": ({"norm": np.where(STEPS % 50 == 25, 30, 1)}, "5 norm_spike"),
-    "has_lasted": ({"norm": during(300, 600, 30 * (STEPS % 2))}, "32 norm_spike"),
-    "rise": ({"loss": RISEN}, "loss_rise adopt rewind"),
+    "has_lasted": ({"norm": during(300, 3000, 30 * (STEPS % 2))}, "32 norm_spike"),
+    "rise": ({"harm": JOLT}, "loss_rise adopt rewind"),
+    "first_steps": ({"loss": FALLING + during(5, 40, 12, 0)}, ""),
     "stall": (
         {"loss": during(300, 350, NAN, FALLING)},
         "50 nonfinite_loss, stall swap_back data_change",
     ),
-    "dead_layers": ({"live_rows": during(300, 316, 0.5)}, "dead_layers adopt rewind"),
-    "resting": ({"live_rows": HALF_DEAD}, ""),
-    "nonfinite_state": ({"look_spoiled": STEPS >= 300}, "nonfinite_state jump rewind"),
+    "dead_layers": ({"live_rows": during(2000, 3000, 0.5)}, "dead_layers swap_back data_change"),
+    "resting": ({"live_rows": during(30, 3000, 0.5)}, ""),
+    "nonfinite_state": ({"spoiled": (STEPS >= 300) & (STEPS < 310)}, "nonfinite_state jump rewind"),
+    "frozen": (
+        {"bad_update": (STEPS >= 300) & (STEPS < 375), "pace": during(300, 375, 0, 0.002)},
+        "frozen jump rewind",
+    ),
+    "outgrown": ({"harm": JOLT, "swappable": False}, "loss_rise jump rewind"),
+    "way_back_missed": (
+        {"harm": JOLT, "swappable": False, "lands": STEPS < 1500},
+        "loss_rise jump rewind, way_back_missed wait gave_up, slowed",
+    ),
+    "is_fast": (SOURS, "fast_weights adopt rewind, slowed"),
+    "moves_fast": (SOURS, "fast_weights adopt rewind, slowed"),
+    "has_borne_it": ({"pace": 0.05, "harm": during(2500, 2501, 1, 0)}, "loss_rise adopt rewind"),
+    "losing_units": (
+        {"pace": 0.011, "dying": during(300, 400, 0.01, 0)},
+        "dying_units adopt rewind, slowed",
+    ),
     "dying_units": (
-        {"look_distance": 4, "look_live": during(300, 600, 0.3)},
-        "dying_units jump rewind",
+        {"pace": 0.03, "dying": during(300, 400, 0.01, 0)},
+        "dying_units adopt rewind, slowed",
     ),
-    "fast_weights": (
-        {"look_distance": during(300, 600, 30, 0), "look_norm": during(300, 600, 30, 10)},
-        "fast_weights jump rewind",
+    "schedule_restarted": (
+        {"pace": during(1000, 1500, 0.001, 0.008), "harm": JOLT},
+        "schedule_restart train data_change",
     ),
-    "too_far_to_swap": ({"loss": RISEN, "look_swappable": False}, "loss_rise jump rewind"),
+    "never_fell": (
+        {"loss": 0.001 * NOISE - 0.02, "harm": during(0, 300, 1e-4, 0)},
+        "not_progress swap_back data_change",
+    ),
+    "exploded": (
+        {"loss": 1 + 0.01 * NOISE, "harm": during(200, 201, 20, 0)},
+        "loss_rise adopt rewind",
+    ),
+    "came_back": (
+        {"loss": BRIEF_FALL, "harm": during(400, 3000, 0.002, 0)},
+        "loss_rise adopt rewind, not_progress swap_back data_change",
+    ),
+    "proven": (
+        {"harm": during(1500, 3000, 0.002, 0)},
+        "loss_rise adopt rewind, loss_rise adopt rewind, slowed",
+    ),
+    "recovers": ({"harm": JOLT}, "loss_rise adopt rewind"),
+    # The test judges these two by what comes later in the run.
+    "ratchets": ({"harm": during(200, 201, 9, 0), "pace": during(300, 3000, 0.1, 0.002)}, None),
+    "is_spent": ({"spoiled": STEPS >= 300}, None),
 }
 
 
 def test_a_healthy_stream_only_trains_and_saves():
-    decided = play()
+    decided, _ = play()
     assert set(decided.action) == {Action.TRAIN, Action.SAVE} and (decided.rate == 1).all()
-    assert decided.status.fit.all() and not story(decided)
+    assert decided.status.fit.all() and not story()
 
 
 @pytest.mark.parametrize("name", RULES)
 def test_a_rule_decides_its_case_and_is_missed_without_it(name):
     given, expected = CASES[name]
-    assert story(play(**given)) == expected
-    assert story(play(name, **given)) != expected
+    if name == "is_spent":
+        assert [Happening.GAVE_UP in play(x, **given)[0].outcome for x in (None, name)] == [1, 0]
+    elif name == "ratchets":
+        assert play(**given)[0].rate[-1] < 0.2 < play(name, **given)[0].rate[-1]
+    else:
+        assert story(**given) == expected
+        assert story(name, **given) != expected
+
+
+CHANGES = FALLING + sum(during(first, 3000, 0.5, 0) for first in (900, 1100, 1300, 1400))
+
+
+@pytest.mark.parametrize("exact", [False, True], ids=["swap", "value_fn"])
+@pytest.mark.parametrize("loss", [FALLING, CHANGES], ids=["steady data", "after changes of data"])
+@pytest.mark.parametrize("over", [1, 100, 600])
+def test_a_small_lasting_rise_is_taken_back(over, loss, exact):
+    decided, harm = play(loss=loss, harm=during(1800, 1800 + over, 0.3 / over, 0), exact=exact)
+    assert (
+        Happening.REWIND in decided.outcome[1800:]
+        and Happening.REWIND not in decided.outcome[:1800]
+    )
+    assert harm[decided.outcome == Happening.REWIND].max() < 0.075 and decided.rate[-1] == 1
+    assert harm[-1] < 0.15  # A slow creep goes on for a while after the rewind.
+    assert not exact or decided.trains[:1800].all()
+
+
+@pytest.mark.parametrize("exact", [False, True], ids=["swap", "value_fn"])
+@pytest.mark.parametrize("bad", [NAN, 4.0, 1e4])
+@pytest.mark.parametrize("length", range(8, 20))
+def test_bad_data_that_ends_during_a_trial_is_not_put_on_the_weights(length, bad, exact):
+    burst = (STEPS % 500 >= 300) & (300 + length > STEPS % 500)
+    decided, _ = play(loss=np.where(burst, bad + FALLING, FALLING), exact=exact)
+    assert Happening.REWIND not in decided.outcome and (decided.rate == 1).all()
+
+
+def test_rare_incidents_do_not_add_up():
+    steps, noise = np.arange(10**5), np.random.default_rng(1).normal(size=10**5)
+    loss, blows_up = 2.5 + 8.5 * np.exp(-steps / 150) + 0.03 * noise, steps % 10_000 // 6 == 900
+    decided, harm = play(steps=10**5, loss=loss, harm=10.0 * blows_up)
+    assert (decided.outcome == Happening.REWIND).sum() == (decided.outcome != 0).sum() == 10
+    assert harm[-1] == 0 and decided.rate[-1] == 1 and (decided.rate < 1).mean() < 0.05
+
+
+def test_an_explosion_is_not_learned_as_noise():
+    wild = np.exp(np.clip(STEPS - 1500, 0, 300) / 6 * np.abs(NOISE).clip(0, 1.5))
+    decided, _ = play(loss=FALLING * wild)
+    assert 1500 < np.flatnonzero(decided.alarm)[0] <= 1525
 
 
 @pytest.mark.parametrize(
@@ -125,6 +240,7 @@ def test_a_rule_decides_its_case_and_is_missed_without_it(name):
         ("min_rate_scale", [0, 2, True]),
         ("max_rewinds", [-1, 2.5, None]),
         ("patience", [0, 1.5, 2**31]),
+        ("max_update_ratio", [0, None]),
         ("sensitivity", [0, np.inf, [1, 2]]),
         ("spike_factor", [1, np.inf, False]),
         ("snapshot_every", [0, "20"]),
@@ -148,22 +264,23 @@ def test_a_policy_is_small_frozen_and_passed_as_one():
 
 def test_the_settings_of_the_rate():
     settings = clipx.Policy(back_off=0.5, min_rate_scale=0.2, patience=30, snapshot_every=7)
-    decided = play(settings=settings, look_spoiled=STEPS >= 300)
+    decided, _ = play(settings=settings, spoiled=STEPS >= 300)
     assert np.allclose(decided.rate[decided.outcome != 0], [0.5, 0.25, 0.2, 0.2])
     assert decided.outcome[decided.outcome != 0][-1] == Happening.GAVE_UP
-    assert np.flatnonzero(decided.action == Action.SAVE)[-1] < 300
-    decided = play(settings=settings, loss=RISEN)
-    assert 30 <= (decided.rate == 0.5).sum() <= 32 and decided.rate[-1] == 1
+    decided, _ = play(settings=settings, harm=JOLT)
+    assert 60 <= (decided.rate == 0.5).sum() <= 75 and decided.rate[-1] == 1
     assert np.diff(np.flatnonzero(decided.action == Action.SAVE)).min() == 7
 
 
 def test_the_other_settings():
     settings = clipx.Policy(
-        back_off=1.0, max_rewinds=2, sensitivity=0.2, spike_factor=None, maximize=True
+        **{"back_off": 1.0, "max_rewinds": 2, "max_update_ratio": 1.0},
+        **{"sensitivity": 0.2, "spike_factor": None, "maximize": True},
     )
-    assert not story(play(settings=settings, loss=-RISEN, norm=during(200, 201, 1e6)))
-    decided = play(settings=settings, loss=-FALLING - during(300, 311, 9, 0))
-    assert story(decided) == "loss_rise adopt rewind"
-    assert np.allclose(decided.status.level[decided.alarm], -10, atol=0.1)
-    decided = play(settings=settings, loss=-FALLING, look_spoiled=STEPS >= 300)
+    given = {"settings": settings, "loss": -FALLING, "pace": 0.1}
+    assert not story(**given, harm=-JOLT, norm=during(200, 201, 1e6))
+    assert story(**given, harm=-10 * JOLT) == "loss_rise adopt rewind"
+    decided, _ = play(**given, harm=-10 * JOLT)
+    assert np.allclose(decided.status.level[decided.alarm], -5.5, atol=0.1)
+    decided, _ = play(**given, spoiled=STEPS >= 300)
     assert decided.outcome[decided.outcome != 0].tolist() == [6, 6, 8] and (decided.rate == 1).all()

@@ -1,6 +1,5 @@
 """Real training runs, from the benchmarks: failing ones are saved, and healthy ones left alone."""
 
-import failure_models
 import failures
 import healthy_runs
 import pytest
@@ -10,14 +9,23 @@ pytestmark = pytest.mark.programs
 
 @pytest.mark.parametrize("model", ["deep_sgd", "rl_agent"])
 def test_runs_that_optax_loses_are_saved(model):
-    task = failure_models.TASKS[model]()
     theirs, ours = (
-        failures.sweep(task, failures.PIPELINES[name], 1000, [0, 1, 2], (1, 30, 100))
+        failures.results("short", model, name, [0, 1, 2])[:, [0, 3, 4], 0]
         for name in ("optax", "autopilot")
     )
-    assert failures.lost(theirs, theirs).sum() >= 5
-    assert failures.lost(ours, theirs).sum() <= 2
-    assert (ours[0] > 0.99 * theirs[0]).all()
+    assert (failures.regret(theirs, theirs) > failures.LOST).sum() >= 5
+    assert (failures.regret(ours, theirs) > failures.LOST).sum() <= 2
+    assert (ours[:, 0] > 0.99 * theirs[:, 0]).all()
+
+    theirs, ours = (failures.results("slow", model, x, [0])[..., 0] for x in ("optax", "autopilot"))
+    assert failures.regret(ours, theirs).max() < 0.1 < failures.regret(theirs, theirs)[:, 2:].min()
+
+
+def test_an_agent_whose_loss_rises_keeps_its_rate():
+    theirs, ours = (
+        failures.results("healthy", "policy gradient", name, [0]) for name in ("guard", "autopilot")
+    )
+    assert (ours[..., 0] > 0.99 * theirs[..., 0]).all() and (ours[..., 1:] == [0, 1]).all()
 
 
 @pytest.mark.parametrize("name", [name for name in healthy_runs.SCENARIOS if name != "GAN"])

@@ -150,3 +150,19 @@ def test_the_reporter_tells_of_every_rewind(caplog):
 def test_the_verdict_counts_incidents_that_the_log_no_longer_holds():
     _, state, _ = train(PILOT, plan(factor=np.where(np.arange(STEPS) % 4 == 2, NAN, 1)))
     assert "after 100 incidents" in clipx.summary(state).facts[0][1]
+
+
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_every_option_keeps_its_types_under_strict_promotion(dry_run, wide, request):
+    if wide:
+        request.getfixturevalue("x64")
+    policy = clipx.Policy(maximize=True, back_off=1.0 if wide else 0.5)
+    tx = clipx.autopilot(optax.sgd(0.1), policy=policy, dry_run=dry_run)
+
+    def update(state):
+        return tx.update(START, state, START, value=1.0, value_fn=lambda p: p["a"].sum())[1]
+
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        state = jax.eval_shape(tx.init, START)
+        assert jax.eval_shape(update, state) == state

@@ -103,7 +103,7 @@ def report(
         {"dead": (rows == SILENT) & (trouble_of(now.rule) == int(Trouble.COLLAPSED))},
         ok=ok,
         loss=0 if loss is None else jax.lax.stop_gradient(loss),
-        has_loss=loss is not None,
+        has_loss=old.has_loss | (loss is not None),
         unhealthy_steps=increment(old.unhealthy_steps, ~ok),
         fit=now.fit,
         last_healthy=jnp.where(
@@ -114,6 +114,6 @@ def report(
         trouble=jnp.where(ok, old.trouble, now.rule),
         onset=jnp.where(ok | continues, old.onset, now.onset),
         level=now.level,
-        best_level=now.best,
+        best_level=jnp.where(ok, now.to_regain, now.best),
     )
     return State(record, saved.track_slots(len(rows)).write(track._asdict() | {"rows": rows}))

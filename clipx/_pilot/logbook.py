@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from clipx._base.types import Array
 from clipx._core.norms import Norms
 from clipx._pilot.policy.messages import Decision, Refusal, Status
-from clipx._pilot.policy.rewinds import Plan
+from clipx._pilot.policy.plan import Plan
 from clipx._record import State, log
 from clipx._record.codes import Happening, Rule, is_spike, trouble_of
 from clipx._record.write import advance, increment, revise
@@ -35,6 +35,11 @@ def note_step(state: State, refusal: Refusal, norms: Norms, bad_updates: Array) 
     return State(revise(state.record, total=total), entries)
 
 
+def made_bad_update(state: State) -> Array:
+    """Whether the optimizer made a NaN or an Inf on the latest step."""
+    return log.open_entry(state.statistics, log.STEPS).rule == Rule.NONFINITE_UPDATE.value
+
+
 @jax.jit
 def note_run(state: State, decision: Decision, plan: Plan | None, dead: Array) -> State:
     """Notes a trouble, and what a rewind made of it. This ends the log's step."""
@@ -43,14 +48,14 @@ def note_run(state: State, decision: Decision, plan: Plan | None, dead: Array) -
         lasts = status.rule != 0
         begins = lasts & (old.kind == 0)
     else:
-        lasts, begins = decision.alarm | ~decision.trains, decision.alarm
+        lasts, begins = decision.busy, decision.alarm
     start = jnp.where(begins, status.onset, old.start)
     kind = jnp.where(begins, trouble_of(status.rule), old.kind)
     entry = log.Entry(
         kind=jnp.where(decision.outcome != 0, decision.outcome, kind),
         start=start,
         length=increment(now.step - start),
-        rule=jnp.where(begins, status.rule, old.rule),
+        rule=jnp.where(begins | decision.busy, status.rule, old.rule),
         target=0 if plan is None else plan.saved_at,
     )
     numbers = _numbers(status, lasts) | {"snapshot_level": decision.snapshot_level}

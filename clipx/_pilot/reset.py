@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from clipx._base.paths import Path
 from clipx._base.types import PyTree
 from clipx._pilot import saved
-from clipx._pilot.policy.rewinds import released
+from clipx._pilot.policy.plan import released
 from clipx._record.fields import Fields
 from clipx._record.find import RecordView, find_records, is_entry, rewrite, unbox, walk
 
@@ -61,5 +61,5 @@ def _reset(record: RecordView, path: Path, x: Any) -> Any:
     vectors = {key: unbox(x) for key, x in record.statistics["plan"].items()}
     plan = released(saved.read_plan(record, vectors))
     if path[0] == "statistics":
-        return saved.PLAN.write(plan._asdict())[path[2]]
+        return saved.write_plan(plan)[path[2]]
     return saved.shown(plan).get(path[2], x) if path[1] in ("scalars", "notes") else x

@@ -14,7 +14,7 @@ from clipx._base.types import Array
 from clipx._pilot.observe.gradient import NEVER
 from clipx._pilot.policy import Memory
 from clipx._pilot.policy.detector import Track
-from clipx._pilot.policy.rewinds import Plan
+from clipx._pilot.policy.plan import Plan
 from clipx._pilot.policy.spikes import Usual
 from clipx._record import State
 from clipx._record.fields import Fields
@@ -37,7 +37,19 @@ USUAL = Slots(
 )
 
 # These fields of the plan lie in the record, where readers see them and `wrap_state` sets the rate.
-_SHOWN = {"rate": "rate_scale", "phase": "phase", "saved_at": "saved_at", "excused": "excused"}
+_SHOWN = {
+    "rate.scale": "rate_scale",
+    "phase": "phase",
+    "saved_at": "saved_at",
+    "excused": "excused",
+}
+
+
+def _by_name(plan: Plan) -> dict[str, Any]:
+    pairs = jax.tree.leaves_with_path(plan)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in pairs}
+
+
 PLAN = Slots(
     version=1,
     lengths={FLOATS: 15, INTEGERS: 15},
@@ -45,30 +57,35 @@ PLAN = Slots(
     places={
         "saved_norm": Slot(FLOATS, 1),
         "saved_level": Slot(FLOATS, 2),
-        "saved_live": Slot(FLOATS, 3),
-        "latest_norm": Slot(FLOATS, 4),
-        "latest_level": Slot(FLOATS, 5),
-        "most_live": Slot(FLOATS, 6),
-        "pace": Slot(FLOATS, 7),
-        "usual": Slot(FLOATS, 8),
+        "pace.first_norm": Slot(FLOATS, 3, since=1),
+        "pace.distance": Slot(FLOATS, 4, since=1),
+        "pace.now": Slot(FLOATS, 5, since=1),
+        "pace.saved": Slot(FLOATS, 7, since=1),
+        "pace.borne": Slot(FLOATS, 8, since=1),
         "level": Slot(FLOATS, 9),
-        "probes": Slot(FLOATS, 10),
-        "looks": Slot(INTEGERS, 0, since=1),
+        "trial.live": Slot(FLOATS, 11, since=1),
+        "trial.on_snapshot": Slot(FLOATS, 12, since=1),
+        "looks": Slot(FLOATS, 13, since=1),
+        "pace.peak": Slot(FLOATS, 14, since=1),
+        "cut_in_doubt": Slot(INTEGERS, 13, since=1),
+        "pace.units": Slot(FLOATS, 6, since=1),
+        "rate.ceiling": Slot(FLOATS, 0, since=1),
+        "misses": Slot(INTEGERS, 0, since=1),
         "age": Slot(INTEGERS, 1),
         "must_save": Slot(INTEGERS, 2),
-        "in_a_row": Slot(INTEGERS, 3, since=1),
-        "was_fast": Slot(INTEGERS, 4),
-        "dying_steps": Slot(INTEGERS, 5),
-        "starts_small": Slot(INTEGERS, 6),
-        "calm": Slot(INTEGERS, 7),
-        "waits": Slot(INTEGERS, 8, since=1),
-        "raised": Slot(INTEGERS, 9),
+        "rate.in_a_row": Slot(INTEGERS, 3, since=1),
+        "pace.fast_looks": Slot(INTEGERS, 4, since=1),
+        "pace.quick_looks": Slot(INTEGERS, 5, since=1),
+        "trial.waited": Slot(INTEGERS, 6, since=1),
+        "rate.calm": Slot(INTEGERS, 7),
+        "rate.waits": Slot(INTEGERS, 8, since=1),
+        "trial.lead": Slot(INTEGERS, 9, since=1),
+        "trial.pairs": Slot(INTEGERS, 10, since=1),
+        "pace.fast_steps": Slot(FLOATS, 10, since=1),
         "rule": Slot(INTEGERS, 11),
         "onset": Slot(INTEGERS, 12),
-        "passed": Slot(INTEGERS, 13),
-        "probed": Slot(INTEGERS, 14),
     },
-    fresh={name: x for name, x in Plan()._asdict().items() if name not in _SHOWN},
+    fresh={name: x for name, x in _by_name(Plan()).items() if name not in _SHOWN},
 )
 
 
@@ -83,14 +100,16 @@ def track_slots(rows: int) -> Slots:
             "first": Slot(FLOATS, 20),
             "best": Slot(FLOATS, 21),
             "noise": Slot(FLOATS, 22),
-            "slack": Slot(FLOATS, 23),
+            "trend": Slot(FLOATS, 23, since=1),
             "level_before_silence": Slot(FLOATS, 24, since=1),
             "seen": Slot(INTEGERS, 0),
             "refused": Slot(INTEGERS, 1, since=1),
             "live_rows": Slot(INTEGERS, 2, since=1),
             "silence": Slot(INTEGERS, 3, since=1),
+            "source": Slot(INTEGERS, 4, since=1),
+            "falls": Slot(INTEGERS, 5, since=1),
+            "earlier_best": Slot(INTEGERS, 6, since=1),
             "high_steps": Slot(INTEGERS, 21),
-            "overshoot": Slot(INTEGERS, 22),
             "rise_start": Slot(INTEGERS, 23),
             "stall_start": Slot(INTEGERS, 24),
             "gradients": Slot(INTEGERS, 25, since=1),
@@ -117,9 +136,15 @@ def _read(health: State, spike: State | None, plan: Any) -> tuple[Memory, Array]
 
 
 def read_plan(record: Fields, vectors: Mapping[str, Array]) -> Plan:
-    return Plan(**PLAN.read(vectors), **{name: getattr(record, x) for name, x in _SHOWN.items()})
+    fields = PLAN.read(vectors) | {name: getattr(record, key) for name, key in _SHOWN.items()}
+    return jax.tree.unflatten(jax.tree.structure(Plan()), map(fields.get, _by_name(Plan())))
+
+
+def write_plan(plan: Plan) -> dict[str, Array]:
+    return PLAN.write(_by_name(plan))
 
 
 def shown(plan: Plan) -> dict[str, Any]:
     """The entries of the record that hold fields of `plan`."""
-    return {key: getattr(plan, name) for name, key in _SHOWN.items()}
+    fields = _by_name(plan)
+    return {key: fields[name] for name, key in _SHOWN.items()}

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from clipx._base.paths import flatten_with_paths
@@ -20,12 +21,13 @@ from clipx._pilot.mechanism import snapshot
 from clipx._pilot.mechanism.updates import finite_part
 from clipx._pilot.observe.gradient import observe
 from clipx._pilot.observe.look import look_at
+from clipx._pilot.observe.scores import scorer
 from clipx._pilot.policy import Memory, decide
 from clipx._pilot.policy.messages import Action, Decision, Look
-from clipx._pilot.policy.rewinds import Plan, wants_look
+from clipx._pilot.policy.plan import Plan
 from clipx._pilot.policy.settings import Policy
 from clipx._record import Record, State, log
-from clipx._record.codes import Happening, is_spike
+from clipx._record.codes import Happening, Phase, is_spike
 from clipx._record.fields import Fields
 from clipx._record.find import accumulates, holds
 from clipx._record.streaks import new_streak_record, track_streaks
@@ -126,11 +128,17 @@ class Pilot:
             weights = [jnp.asarray(x) for x in leaves.matching(params, self.caller)]
             buffers = snapshot.opened(old["rewind"].statistics["snapshot"], offload=self.offload)
             moments = [jnp.asarray(x) for x in jax.tree.leaves(snapshot.rewound_part(inner_state))]
-            wanted, reader = counts & wants_look(memory.plan), functools.partial(look_at, leaves)
+            plan = memory.plan
+            reader: Any = functools.partial(look_at, leaves)
             look = snapshot.read_if(
-                wanted, buffers, reader, Look(), leaves.values, weights, moments
+                counts & plan.looks, buffers, reader, Look(), leaves.values, weights, moments
             )
-            seen = seen._replace(look=look)
+            seen = seen._replace(look=look, bad_update=logbook.made_bad_update(old["incidents"]))
+            if extra.get("value_fn") is not None:
+                reader = scorer(self.scope, updates, params, extra)
+                wanted, nothing = counts & plan.in_phase(Phase.SCORING), (np.float32(0),) * 2
+                scores = snapshot.read_if(wanted, buffers, reader, nothing, weights)
+                seen = seen._replace(scores=scores)
         memory, decision = decide(self.policy, memory, seen)
         new = _reports(old, memory, decision, rows, norms, loss)
         if memory.plan is not None:
@@ -201,4 +209,4 @@ def _reports(
 def _report_plan(record: Record, plan: Plan, outcome: Array) -> State:
     rewinds = increment(record.now.rewinds, outcome == int(Happening.REWIND))
     record = advance(record, rewinds=rewinds, **saved.shown(plan))
-    return State(record, {"plan": saved.PLAN.write(plan._asdict())})
+    return State(record, {"plan": saved.write_plan(plan)})

@@ -34,7 +34,11 @@ class Rule(enum.IntEnum):
     NORM_RISE = 9
     NONFINITE_STATE = 13
     FAST_WEIGHTS = 17
+    SCHEDULE_RESTART = 21
+    NOT_PROGRESS = 25
+    WAY_BACK_MISSED = 29
     STALL = 6
+    FROZEN = 10
     DEAD_LAYERS = 7
     DYING_UNITS = 11
 
@@ -72,3 +76,5 @@ class Phase(enum.IntEnum):
     COMPARING = 1  # The snapshot's weights are being tried on the current batches.
     LANDING = 2  # A second update removes the rounding error of the jump back.
     HOLDING = 3  # It has given up, and keeps the last good weights.
+    LOST = 4  # Its jumps did not land, so it has stopped and leaves the weights alone.
+    SCORING = 5  # `value_fn` is scoring the snapshot, while training goes on.

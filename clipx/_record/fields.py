@@ -96,7 +96,9 @@ class Fields:
     trouble = Field()
     onset = Field()
     level = Field()
-    best_level = Field()
+    best_level = (
+        Field()
+    )  # Out of trouble, it equals `level` unless a rewind has left the run behind.
     dead_rows = Field(key="dead", per_leaf=True)
 
     # The pilot's gate, its incident log and its rewinds.

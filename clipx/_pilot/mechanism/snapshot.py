@@ -92,7 +92,7 @@ class Move(NamedTuple):
 
     def instead_of(self, updates: list[Array], weights: list[Array]) -> list[Array]:
         """`updates`, or on a step that moves the weights to or from the snapshot, that move."""
-        moves = _is(self.action, Action.JUMP, Action.SWAP, Action.SWAP_BACK)
+        moves = _is(self.action, Action.JUMP, Action.SWAP, Action.SWAP_BACK, Action.SWAP_AGAIN)
         flags = moves, _is(self.action, Action.JUMP), _is(self.action, Action.SWAP_BACK)
 
         def move(updates: list[Array]) -> list[Array]:

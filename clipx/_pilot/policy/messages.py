@@ -12,9 +12,9 @@ class Look(NamedTuple):
     """What a look at the weights and the inner state found. The defaults stand for no look."""
 
     norm: Any = np.float32(0)
-    ordinary: Any = np.float32(0)  # The least norm that usual initializers give such weights.
+    ordinary: Any = np.float32(1)  # The norm that usual initializers give such weights.
     distance: Any = np.float32(0)  # Between the weights and the snapshot.
-    live: Any = np.float32(0)  # The share of the gradient's values that are not zero.
+    units: Any = np.float32(0)  # The share of the gradient's values that are not zero.
     swappable: Any = np.False_  # No row has grown so much that a swap would lose it.
     spoiled: Any = np.False_
 
@@ -28,11 +28,13 @@ class Observation(NamedTuple):
     finite: Any  # Whether the gradient is.
     live_rows: Any  # The share of the rows that have a gradient.
     limit: Any = np.float32(0)  # The clip's, or 0 if it has no fixed one.
+    bad_update: Any = np.False_  # Whether the optimizer made a NaN or an Inf on the step before.
     look: Look = Look()
+    scores: Any = None  # With `value_fn=`, the loss of the live weights and of the snapshot's.
 
 
 class Status(NamedTuple):
-    """How the run is. Without a loss, the three levels are logarithms of the gradient's norm."""
+    """How the run is. Without a loss, the levels are logarithms of the gradient's norm."""
 
     rule: Any  # The `Rule` that finds it in trouble, or 0.
     onset: Any  # In a healthy run, the first step that may yet turn out to be part of a trouble.
@@ -40,6 +42,7 @@ class Status(NamedTuple):
     level: Any
     best: Any
     threshold: Any
+    to_regain: Any  # The best from before a rewind, if the run is still behind it, or else `level`.
 
 
 class Refusal(NamedTuple):
@@ -59,8 +62,9 @@ class Action(enum.IntEnum):
     WAIT = 2
     SWAP = 3  # The weights become the snapshot's, and the buffer keeps the difference.
     SWAP_BACK = 4
-    ADOPT = 5  # The swapped weights stay. The buffer gets them, and the inner state goes back.
-    JUMP = 6  # The weights and the inner state become the snapshot's.
+    SWAP_AGAIN = 5
+    ADOPT = 6  # The swapped weights stay. The buffer gets them, and the inner state goes back.
+    JUMP = 7  # The weights and the inner state become the snapshot's.
 
 
 class Decision(NamedTuple):
@@ -71,6 +75,7 @@ class Decision(NamedTuple):
     action: Any = np.int32(Action.TRAIN)
     rate: Any = np.float32(1)  # The factor on the optimizer's updates.
     alarm: Any = np.False_  # Whether acting on a trouble begins with this step.
+    busy: Any = np.False_  # Whether it is under way.
     outcome: Any = np.int32(0)  # A `Happening` on the step that settles an alarm.
     snapshot_level: Any = NO_NUMBER  # What the snapshot scored, on that step.
 

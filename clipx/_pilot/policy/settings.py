@@ -13,9 +13,12 @@ class Policy:
     Attributes:
       back_off: A rewind multiplies the step size by this. At 1 the step size is left alone.
       min_rate_scale: The least factor on the step size. A run that fails there is given up.
-      max_rewinds: A run is given up when it fails after this many rewinds in a row.
-      patience: After this many calm steps the step size doubles, up to the full one, and the
-        count of rewinds in a row starts again.
+      max_rewinds: A run is given up when it fails after this many rewinds in a row, with no rise of
+        the step size between them.
+      patience: After this many calm steps, the step size doubles. It waits twice as long before
+        the full one, and 100 times as long for a run that failed at a fast pace.
+      max_update_ratio: A run is fast if an update is well above this share of the weights' first
+        norm. A fast run is watched more closely, and after a rewind it is slowed to this.
       sensitivity: Divides the rise of the loss that is tolerated. At 2, half of it is an alarm.
       spike_factor: A step is skipped if its norm or its loss is this many times the running mean.
         `None` skips no finite step.
@@ -32,6 +35,7 @@ class Policy:
     min_rate_scale: float = 3e-4
     max_rewinds: int = 10
     patience: int = 100
+    max_update_ratio: float = 0.01
     sensitivity: float = 1.0
     spike_factor: float | None = 25.0
     snapshot_every: int = 20
@@ -52,6 +56,7 @@ class Policy:
             "min_rate_scale": real("min_rate_scale", 0, 1),
             "max_rewinds": validate.size("max_rewinds", self.max_rewinds, 0),
             "patience": validate.size("patience", self.patience, 1),
+            "max_update_ratio": real("max_update_ratio", 0),
             "sensitivity": real("sensitivity", 0),
             "spike_factor": None if self.spike_factor is None else real("spike_factor", 1),
             "snapshot_every": validate.size("snapshot_every", self.snapshot_every, 1),

@@ -67,7 +67,7 @@ def screen(old: Usual, seen: Observation, spike_factor: float) -> tuple[Usual, R
     bad, norm = nonfinite(seen).rule, seen.norm
     # A zero gradient says nothing about the others.
     usable = (bad == 0) & (norm > 0)
-    loss = jnp.zeros_like(norm) if seen.loss is None else jnp.where(usable, seen.loss, 0)
+    loss = old.loss if seen.loss is None else jnp.where(usable, seen.loss, 0)
     factor = spike_factor * jnp.where(old.seen < _WARM_UP, np.float32(_EARLY_CAUTION), 1)
     by_norm = norm_spike(old, norm, factor)
     large = (by_norm | loss_spike(old, loss, factor)) & ~within_the_clip(old, seen)
@@ -88,8 +88,8 @@ def screen(old: Usual, seen: Observation, spike_factor: float) -> tuple[Usual, R
 
     new = Usual(
         norm=mean(old.norm, norm),
-        loss=mean(old.loss, loss),
-        loss_size=mean(old.loss_size, jnp.abs(loss)),
+        loss=old.loss if seen.loss is None else mean(old.loss, loss),
+        loss_size=old.loss_size if seen.loss is None else mean(old.loss_size, jnp.abs(loss)),
         seen=jnp.where(stores, count, old.seen),
         length=jnp.where(stores, 0, increment(old.length, large)),
         earlier_norms=noted(old.earlier_norms, norm),
