@@ -92,6 +92,13 @@ def examine(run: Run, namer: Namer) -> Findings:
         done = "was" if any(found.skips for found in records) else "would have been"
         out.advice.append(f"A spike {done} skipped at step {spikes[-1].step}. {explain}")
     _rewinds(out, records)
+    if out.verdict.word == "unjudged":
+        out.advice.append(
+            "The value rose with no sign of harm from the weights, as the loss of a learning agent "
+            "does. So the full step size is back, and only the gradient is judged. If the value is "
+            "a reward, pass `policy=clipx.Policy(maximize=True)`. If it should fall, check the "
+            "sign of the update and the learning rate, and call `clipx.reset_health`."
+        )
     if not (ruined or out.verdict.in_trouble or climbs(timeline)):
         for found in records:
             if found.meaning.fixed_limit:

@@ -11,10 +11,21 @@ from clipx._base.types import Array, PyTree
 from clipx._readers.damage import protected_arrays
 from clipx._readers.errors import raise_first
 from clipx._readers.fetch import Run, fetch
+from clipx._readers.replicas import ONE_LOSS, have_drifted
 from clipx._readers.rows import Namer
 from clipx._record.codes import Phase, Rule, Trouble, trouble_name, trouble_of
 from clipx._record.fields import Fields
 from clipx._record.find import RecordView, beside, find_records, walk
+
+_EVIDENCE = {
+    **dict.fromkeys((Rule.STALL, Rule.STALLED), "nearly every step was refused"),
+    Rule.FROZEN: "the optimizer makes NaN or Inf, and the weights have stopped moving",
+    Rule.NONFINITE_STATE: "the optimizer's state held NaN or Inf",
+    Rule.DYING_UNITS: "most of the gradient's values became zero while the weights moved fast",
+    Rule.WAY_BACK_MISSED: "the weights did not come back to the snapshot",
+}
+# A pilot settles these without finding fault with the run.
+NO_FAULT = (Rule.SCHEDULE_RESTART, Rule.NOT_PROGRESS)
 
 
 class UnhealthyRunError(RuntimeError):
@@ -95,11 +106,19 @@ def raise_if_unhealthy(state: PyTree, params: PyTree = None) -> None:
     _judges(find_records(state))
     namer, runs = Namer(params), fetch(state, "raise_if_unhealthy", inspect=True, params=params)
     raise_first([_error(run, namer) or _damage_error(run) for run in runs])
+    _raise_if_drifted(runs)
 
 
 def raise_for_trouble(runs: list[Run], params: PyTree) -> None:
     namer = Namer(params)
     raise_first([_error(run, namer) for run in runs])
+    _raise_if_drifted(runs)
+
+
+def _raise_if_drifted(runs: list[Run]) -> None:
+    if have_drifted(runs):
+        message = f"The replicas have decided differently, and drifted apart. {ONE_LOSS}"
+        raise UnhealthyRunError(message, reason="diverged")
 
 
 def _judges(roots: list[RecordView]) -> list[RecordView]:
@@ -123,17 +142,17 @@ def with_rewinds(roots: list[RecordView]) -> list[tuple[RecordView, RecordView |
 
 def describe_trouble(judge: RecordView, namer: Namer) -> str:
     """The evidence for the latest trouble."""
-    if trouble_of(judge.trouble) == Trouble.STALLED:
-        return "nearly every step was refused"
-    if trouble_of(judge.trouble) == Trouble.COLLAPSED:
+    rule = Rule(judge.trouble)
+    if rule in _EVIDENCE:
+        return _EVIDENCE[rule]
+    if trouble_of(rule) == Trouble.COLLAPSED:
         dead = list(itertools.compress(namer(judge), judge.dead_rows))
         return f"{listing(dead, 3) or 'most leaves'} had a gradient, and now have none"
-    if judge.trouble == Rule.NONFINITE_STATE:
-        return "the optimizer's state held NaN or Inf"
-    unnamed_harm = judge.trouble == Rule.DIVERGED and not judge.level > judge.best_level
-    if judge.trouble == Rule.FAST_WEIGHTS or unnamed_harm:
+    if rule == Rule.DIVERGED and not judge.level > judge.best_level:
         return "the weights or the optimizer's state blew up"
-    return describe_rise(judge.best_level, judge.level, by_loss=judge.has_loss)
+    by_loss = judge.has_loss and rule != Rule.NORM_RISE
+    rise = describe_rise(judge.best_level, judge.level, by_loss=by_loss)
+    return rise + " while the weights moved fast" * (rule == Rule.FAST_WEIGHTS)
 
 
 def describe_rise(best: float, level: float, *, by_loss: bool) -> str:
@@ -145,11 +164,20 @@ def describe_rise(best: float, level: float, *, by_loss: bool) -> str:
 
 def health_advice(judge: RecordView, rewind: RecordView | None) -> str:
     """What to do about a trouble that nothing is mending."""
+    if rewind is not None and rewind.phase == Phase.LOST:
+        return (
+            "Something outside `autopilot` scales its updates or writes to the weights, so they "
+            "are not being held, and it now emits zeros. Put the whole optimizer inside it, "
+            "learning rate included, and restore a checkpoint."
+        )
     if rewind is not None and rewind.phase == Phase.HOLDING:
+        suspects = "the loss, the data and the sign of the update"
+        if judge.trouble == Rule.FROZEN:
+            suspects = "the learning-rate schedule and the optimizer's `eps`"
         return (
             f"Rewinding did not help, down to {rewind.rate_scale:.2g} of the step size, so the "
-            f"weights of step {rewind.saved_at} are being held. Check the loss, the data and the "
-            "sign of the update. `clipx.reset_health` lets the run go on."
+            f"weights of step {rewind.saved_at} are being held. Check {suspects}. "
+            "`clipx.reset_health` lets the run go on."
         )
     if rewind is not None:
         return (
@@ -165,7 +193,7 @@ def health_advice(judge: RecordView, rewind: RecordView | None) -> str:
 def needs_help(judge: RecordView, rewind: RecordView | None) -> bool:
     if rewind is None:
         return not judge.ok
-    return rewind.phase == Phase.HOLDING or bool(rewind.excused and not judge.ok)
+    return rewind.phase in (Phase.HOLDING, Phase.LOST) or bool(rewind.excused and not judge.ok)
 
 
 def _error(run: Run, namer: Namer) -> UnhealthyRunError | None:

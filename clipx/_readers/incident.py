@@ -78,5 +78,10 @@ def logged_incident(
         Happening.DATA_CHANGE: f"{cause}, but the weights of step {entry.target} did no better",
         Happening.GAVE_UP: f"{cause}; holding the weights of step {entry.target}",
     }.get(kind, cause * bool(name))
+    detail = {
+        Rule.SCHEDULE_RESTART: f"{cause}; the step size is back at one that the run has borne",
+        Rule.NOT_PROGRESS: f"{cause}; only the gradient is judged from here on, at the full rate",
+        Rule.WAY_BACK_MISSED: f"{cause}; the weights did not come back to step {entry.target}",
+    }.get(rule, detail)
     incident = Incident(entry.start, entry.length, kind.name.lower(), leaves, detail)
     return incident._replace(rule=name, **known)

@@ -12,6 +12,7 @@ from clipx._readers.fetch import Run, fetch
 from clipx._readers.health import raise_for_trouble
 from clipx._readers.history import require_records
 from clipx._readers.incidents import logged_in
+from clipx._readers.replicas import ONE_LOSS, judge_apart
 from clipx._readers.rows import Namer, nonfinite_rows
 from clipx._record.fields import Fields
 from clipx._record.find import RecordView, beside, clock_of, walk
@@ -114,6 +115,10 @@ class Reporter:
             damaged.read(int(bool(run.damage.bad_state)), 0)
             if damaged.is_news(growth):
                 self._logger.warning("%s%s", run.damage.describe(suspicious=False)[-1], run.where)
+        apart = self._tallies[0, "", "replicas"]
+        apart.read(int(judge_apart(runs)), 0)
+        if apart.is_news(growth):
+            self._logger.warning("The replicas may decide differently. %s", ONE_LOSS)
         if self._tolerate is not None:
             raise_for_trouble(runs, params)
             if any(x.checks for x in records) or not any(x.has(Fields.fit) for x in records):

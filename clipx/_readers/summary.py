@@ -9,6 +9,7 @@ from clipx._base.types import PyTree
 from clipx._readers.diagnosis import examine
 from clipx._readers.fetch import fetch
 from clipx._readers.history import require_records
+from clipx._readers.replicas import ONE_LOSS, judge_apart
 from clipx._readers.rows import Namer
 from clipx._readers.trends import Findings
 
@@ -40,9 +41,9 @@ class Summary:
 def summary(state: PyTree, params: PyTree = None) -> Summary:
     """How the run is, what happened to it, and what to do. One transfer.
 
-    It opens with a verdict: healthy, recovered, diverged, stalled or collapsed. The incidents
-    follow in order. Percentiles, growth and a better limit need a history. For different runs under
-    `vmap`, it gives each one's verdict and the details of the worst.
+    It opens with a verdict, such as healthy, recovered, diverged, stalled or collapsed. The
+    incidents follow in order. Percentiles, growth and a better limit need a history. For different
+    runs under `vmap`, it gives each one's verdict and the details of the worst.
 
     Args:
       state: An optimizer state, or anything that holds one.
@@ -72,7 +73,9 @@ def summary(state: PyTree, params: PyTree = None) -> Summary:
     opening = [("Verdict", str(found[0].verdict))]
     if len(found) > 1:
         opening = [("Verdict", _verdicts(found)), ("Details of", f"run {worst} of {len(found)}")]
-    return Summary((*opening, *found[worst].facts), tuple(found[worst].advice))
+    apart = [f"These are replicas of one run, which may decide differently. {ONE_LOSS}"]
+    advice = apart * judge_apart(runs) + found[worst].advice
+    return Summary((*opening, *found[worst].facts), tuple(advice))
 
 
 def _verdicts(found: list[Findings]) -> str:

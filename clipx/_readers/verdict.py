@@ -1,4 +1,4 @@
-"""The one line that says how a run is: healthy, recovered, diverged, stalled or collapsed."""
+"""The one line that says how a run is. It says no more than the records show."""
 
 import itertools
 from typing import NamedTuple
@@ -6,20 +6,29 @@ from typing import NamedTuple
 import numpy as np
 
 from clipx._base.display import listing
-from clipx._pilot.policy.detector import STALL_STREAK
+from clipx._pilot.policy.detector import STALL_STREAK, WINDOW
 from clipx._pilot.policy.settings import Policy
 from clipx._readers.advice import only_outside
 from clipx._readers.fetch import Run
-from clipx._readers.health import describe_rise, describe_trouble, needs_help, with_rewinds
+from clipx._readers.health import (
+    NO_FAULT,
+    describe_rise,
+    describe_trouble,
+    needs_help,
+    with_rewinds,
+)
 from clipx._readers.history import Timeline
 from clipx._readers.incident import Incident
 from clipx._readers.incidents import total_of
 from clipx._readers.open_loop import judge_log
 from clipx._readers.rows import Namer
 from clipx._record.codes import Rule, trouble_name
-from clipx._record.find import walk
+from clipx._record.find import RecordView, clock_of, walk
 
-_SEVERITY = ("healthy", "recovered", "stalled", "collapsed", "diverged")
+_SEVERITY = ("healthy", "recovered", "shifted", "unjudged", "unsettled")
+_SHIFTS = ("loss_rise", "norm_rise", "fast_weights", "schedule_restart")
+_BY_GRADIENT = "as far as the gradient shows; the loss is not recorded"
+_TROUBLES = ("stalled", "collapsed", "diverged")
 
 
 class Verdict(NamedTuple):
@@ -29,11 +38,11 @@ class Verdict(NamedTuple):
 
     @property
     def in_trouble(self) -> bool:
-        return self.word not in ("healthy", "recovered")
+        return self.word in _TROUBLES
 
     @property
     def severity(self) -> int:
-        return _SEVERITY.index(self.word)
+        return (_SEVERITY + _TROUBLES).index(self.word)
 
     def __str__(self) -> str:
         since = "" if self.since is None else f" since step {self.since}"
@@ -47,8 +56,8 @@ def verdict_of(run: Run, timeline: Timeline | None, found: list[Incident], namer
     judges = with_rewinds(run.roots)
     verdict = None
     for judge, rewind in judges:
-        if not judge.ok:
-            mending = ", and a rewind is under way" * (not needs_help(judge, rewind))
+        if not judge.ok and judge.trouble not in NO_FAULT:
+            mending = ", and the pilot is acting on it" * (not needs_help(judge, rewind))
             word = trouble_name(judge.trouble)
             verdict = Verdict(word, int(judge.onset), describe_trouble(judge, namer) + mending)
     if not judges and timeline is not None:
@@ -67,19 +76,48 @@ def verdict_of(run: Run, timeline: Timeline | None, found: list[Incident], namer
         return Verdict("stalled", since, f"the last {streak.streak:,} steps were not finite")
     if streak is not None:
         last = f"{streak.streak} steps were" if streak.streak > 1 else "step was"
-        return Verdict("healthy", None, f"but the last {last} not finite, from step {since}")
-    if ended := [x.step + x.length for x in found if x.kind != "data_change"]:
-        total = total_of(found, list(walk(run.roots)))
-        return Verdict("recovered", max(ended), f"after {total:,} incident{'s' * (total > 1)}")
-    for judge, _ in judges:
-        if judge.trouble and not found:
-            trouble = trouble_name(judge.trouble)
-            return Verdict("recovered", None, f"it had {trouble} at step {judge.onset}")
-    if any(record.bad_steps for record in checks):
-        return Verdict("recovered", None, "after non-finite steps")
-    if not judges:
-        return Verdict("healthy", None, "as far as the gradient shows; the loss is not recorded")
-    return Verdict("healthy")
+        return Verdict("unsettled", since, f"the last {last} not finite")
+    return _out_of_trouble(run, found, [judge for judge, _ in judges], timeline is not None)
+
+
+def _out_of_trouble(
+    run: Run, found: list[Incident], judges: list[RecordView], has_history: bool
+) -> Verdict:
+    records = list(walk(run.roots))
+    for dismissal in (x for x in found if x.rule == "not_progress"):
+        return Verdict("unjudged", dismissal.step, "this loss does not measure progress")
+    if not all(judge.fit for judge in judges):
+        return Verdict("unsettled", None, "the last few steps point to trouble")
+    acted = [
+        x for x in found if x.kind == "rewind" or (x.rule in _SHIFTS and x.kind == "data_change")
+    ]
+    if acted and acted[-1].kind == "data_change":
+        why = "the schedule" if acted[-1].rule == "schedule_restart" else "the data"
+        return Verdict(
+            "shifted", acted[-1].step, f"the run went on at a worse level, put down to {why}"
+        )
+    if acted and acted[-1].rule:
+        end = acted[-1].step + acted[-1].length
+        behind = [x for x in judges if x.level != x.best_level]
+        if behind or (clock_of(records) or 0) < end + WINDOW:
+            return Verdict("unsettled", end, "it was rewound, and is not yet seen back at its best")
+
+    doubt = "" if any(judge.has_loss for judge in judges) else _BY_GRADIENT
+    if not judges and not has_history:
+        doubt = "as far as the latest gradient shows; neither the loss nor a history is recorded"
+    if ended := [x.step + x.length for x in found]:
+        total = total_of(found, records)
+        after = f"after {total:,} incident{'s' * (total > 1)}"
+        return Verdict("recovered", max(ended), ", ".join(filter(None, [after, doubt])))
+    for judge in (judge for judge in judges if judge.trouble):
+        return Verdict(
+            "recovered", None, f"it had {trouble_name(judge.trouble)} at step {judge.onset}"
+        )
+    if any(record.bad_steps for record in records if record.checks):
+        return Verdict(
+            "recovered", None, ", ".join(filter(None, ["after non-finite steps", doubt]))
+        )
+    return Verdict("healthy", None, doubt)
 
 
 def finite_norms(timeline: Timeline) -> tuple[np.ndarray, np.ndarray]:
