@@ -139,5 +139,5 @@ def test_two_fields_cannot_share_a_slot():
     slots = saved.USUAL
     for start in (0, 4):
         clash = dataclasses.replace(slots, places=slots.places | {"loss": Slot("floats", start)})
-        with pytest.raises(ValueError, match=r"shares its slot|overlap"):
+        with pytest.raises(ValueError, match="overlaps another"):
             clash.new()

@@ -6,12 +6,15 @@ state that an earlier version wrote gives that field its fresh value.
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from clipx._core.packing import as_words, placed
 
 FLOATS, INTEGERS = "floats", "integers"
 _DTYPES = {FLOATS: np.float32, INTEGERS: np.int32}
@@ -60,30 +63,31 @@ class Slots:
 
     def write(self, values: Mapping[str, Any]) -> dict[str, jax.Array]:
         """The vectors that hold `values`, with zeros in the spare slots."""
+        self._check_places()
         parts: dict[str, dict[int, Any]] = {vector: {} for vector in self.lengths}
         for name, fresh in self.fresh.items():
-            slot, x = self.places[name], jnp.asarray(values[name]).astype(fresh.dtype).ravel()
-            x = x.view(np.int32) if _as_bits(slot, fresh) else x.astype(_DTYPES[slot.vector])
-            if parts[slot.vector].setdefault(slot.start, x) is not x:
-                raise ValueError(f"The field {name!r} shares its slot with another.")
-        tagged = parts[INTEGERS].get(self.tag, np.zeros(1, np.int32))
+            slot, x = self.places[name], jnp.asarray(values[name]).astype(fresh.dtype)
+            x = as_words(x) if slot.vector == INTEGERS else x.astype(np.float32)
+            parts[slot.vector][slot.start] = x
+        tagged = parts[INTEGERS].get(self.tag, np.int32(0))
         parts[INTEGERS][self.tag] = tagged | np.int32(self.version << _VERSION_SHIFT)
-        return {vector: self._joined(vector, parts[vector]) for vector in parts}
+        return {key: placed(parts[key], n, _DTYPES[key]) for key, n in self.lengths.items()}
 
     def new(self) -> dict[str, jax.Array]:
-        return self.write(self.fresh)
+        return self._new()
 
-    def _joined(self, vector: str, parts: dict[int, Any]) -> jax.Array:
-        pieces: list[Any] = []
-        end = 0
-        for start, x in [*sorted(parts.items()), (self.lengths[vector], ())]:
-            if start < end:
-                raise ValueError(
-                    f"Two fields overlap, or one is past the end, at {vector}[{start}]."
-                )
-            pieces += [np.zeros(start - end, _DTYPES[vector]), x]
-            end = start + len(x)
-        return jnp.concatenate([x for x in pieces if len(x)])
+    @functools.cached_property
+    def _new(self) -> Any:
+        return jax.jit(lambda: self.write(self.fresh))
+
+    def _check_places(self) -> None:
+        free = {(vector, i) for vector, length in self.lengths.items() for i in range(length)}
+        for name, fresh in self.fresh.items():
+            vector, start, _ = self.places[name]
+            wanted = {(vector, start + i) for i in range(fresh.size)}
+            if not wanted <= free:
+                raise ValueError(f"The field {name!r} overlaps another, or lies past the end.")
+            free -= wanted
 
 
 def _as_bits(slot: Slot, fresh: Any) -> bool:
