@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from bowl import MOMENTUM, PILOT, START, STEPS, at, during, kinds, plan, resume, train
+from flax import nnx
 from support import NAN, array, assert_close, assert_same_bits, scan
 
 import clipx
@@ -129,6 +130,7 @@ def test_a_reward_leaves_the_rate_alone_and_gets_the_right_advice():
     report = clipx.summary(carry[1])
     assert report.facts[0][1].startswith("unjudged") and "maximize=True" in " ".join(report.advice)
     assert kinds(carry[1]) == ["data_change"] and clipx.metrics(carry[1])["rewind/rate_scale"] == 1
+    assert not verdict(clipx.reset_health(carry[1])).startswith("unjudged")
 
 
 @pytest.mark.parametrize("first", [0, 7])
@@ -154,3 +156,21 @@ def test_replicas_with_a_loss_each_are_noticed(caplog):
     losses[1, 30] = 1e3
     with pytest.raises(clipx.UnhealthyRunError, match="drifted apart"):
         clipx.raise_if_unhealthy(replicas(array(losses)))
+
+
+def test_value_fn_scores_the_snapshot_of_an_nnx_model():
+    model = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+    sgd = optax.sgd(lambda count: jnp.where(count < 150, 0.02, -0.02))
+    optimizer, graph = nnx.Optimizer(model, clipx.rewind(sgd), wrt=nnx.Param), nnx.graphdef(model)
+
+    def loss_fn(model):
+        return jnp.sum(model(jnp.eye(3)) ** 2)
+
+    @nnx.jit
+    def train_step(model, optimizer):
+        loss, grads = nnx.value_and_grad(loss_fn)(model)
+        optimizer.update(model, grads, value=loss, value_fn=lambda p: loss_fn(nnx.merge(graph, p)))
+
+    for _ in range(STEPS):
+        train_step(model, optimizer)
+    assert kinds(optimizer)[0] == "rewind"

@@ -17,8 +17,9 @@ def reset_health(state: PyTree) -> PyTree:
     """`state` with the present level of loss accepted as healthy. Works inside `jit` and `vmap`.
 
     Call it when you have changed the data or the loss. The health check forgets its best level and
-    which leaves had a gradient. A rewind that had given up goes on from the weights that it held,
-    at the full step size. Otherwise the step size stays, as do the counters and the incident log.
+    which leaves had a gradient, and judges a loss again that it had set aside. A rewind that had
+    given up goes on from the weights that it held, at the full step size. Otherwise the step size
+    stays, as do the counters and the incident log.
 
     Args:
       state: An optimizer state, or anything that holds one.
@@ -53,6 +54,8 @@ def _reset(record: RecordView, path: Path, x: Any) -> Any:
             slots = saved.track_slots(record.dead_rows.shape[-1])
             starts = dict.fromkeys(("rise_start", "stall_start"), record.step)
             return slots.write({**slots.fresh, **starts})[path[1]]
+        if is_entry(path, Fields.trouble):
+            return jnp.zeros_like(x)
         return jnp.ones_like(x) if is_entry(path, Fields.ok) or is_entry(path, Fields.fit) else x
     if record.kind in ("spike_screen", "spike_check") and path[0] == "statistics":
         return saved.USUAL.new()[path[1]]

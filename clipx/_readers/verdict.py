@@ -84,8 +84,10 @@ def _out_of_trouble(
     run: Run, found: list[Incident], judges: list[RecordView], has_history: bool
 ) -> Verdict:
     records = list(walk(run.roots))
-    for dismissal in (x for x in found if x.rule == "not_progress"):
-        return Verdict("unjudged", dismissal.step, "this loss does not measure progress")
+    dismissals = [x for x in found if x.rule == "not_progress"]
+    # `reset_health` clears the trouble on record, and the loss is then judged again.
+    if dismissals and any(judge.trouble for judge in judges):
+        return Verdict("unjudged", dismissals[-1].step, "this loss does not measure progress")
     if not all(judge.fit for judge in judges):
         return Verdict("unsettled", None, "the last few steps point to trouble")
     acted = [
@@ -109,7 +111,7 @@ def _out_of_trouble(
         total = total_of(found, records)
         after = f"after {total:,} incident{'s' * (total > 1)}"
         return Verdict("recovered", max(ended), ", ".join(filter(None, [after, doubt])))
-    for judge in (judge for judge in judges if judge.trouble):
+    if judge := next((judge for judge in judges if judge.trouble), None):
         return Verdict(
             "recovered", None, f"it had {trouble_name(judge.trouble)} at step {judge.onset}"
         )
