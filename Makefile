@@ -5,7 +5,7 @@ PINS ?=
 ARGS ?=
 RUN = $(VENV)/bin/python
 
-.PHONY: demo quick test lint docs bench bench-torch bench-tpu bench-gpu-compile bench-accelerator bench-failures bench-explain compare notebooks
+.PHONY: demo quick test lint docs bench bench-torch bench-tpu bench-gpu-compile bench-accelerator bench-failures bench-brax bench-explain compare notebooks
 
 demo: $(VENV)/.examples
 	$(RUN) examples/train_lm.py $(ARGS)
@@ -14,7 +14,7 @@ test: $(VENV)/.test
 	$(RUN) -m pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 quick:
-	$(MAKE) test ARGS='-m "not (programs or devices or as_gpu or as_tpu)" $(ARGS)'
+	$(MAKE) test ARGS='-m "not (programs or devices or as_gpu or as_tpu)" --one-in=3 $(ARGS)'
 
 lint: $(VENV)/.lint
 	$(RUN) -m ruff check .
@@ -43,9 +43,14 @@ bench-gpu-compile:
 bench-accelerator: $(VENV)/.plot
 	$(RUN) benchmarks/accelerator.py $(ARGS)
 
-bench-failures: $(VENV)/.plot
+bench-failures: $(VENV)/.gpt2
 	$(RUN) benchmarks/failures.py $(ARGS)
 	$(RUN) benchmarks/healthy_runs.py
+
+# Brax gets an environment of its own, since it holds MuJoCo back.
+bench-brax:
+	$(MAKE) VENV=$(VENV)-brax $(VENV)-brax/.brax
+	$(VENV)-brax/bin/python benchmarks/brax_ppo.py $(ARGS)
 
 bench-explain: $(VENV)/.gpt2
 	$(RUN) benchmarks/explaining.py $(ARGS)

@@ -1,3 +1,4 @@
+import collections
 import os
 
 import jax
@@ -14,6 +15,25 @@ os.environ.setdefault("MPLBACKEND", "agg")
 collect_ignore = [] if os.environ.get("JAX_NUM_CPU_DEVICES") == "8" else ["devices"]
 GPU = pytest.param("cuda", marks=pytest.mark.as_gpu)
 TPU = pytest.param("tpu", marks=pytest.mark.as_tpu)
+
+
+def pytest_addoption(parser):
+    text = "run every test, but only one in N of its cases and those of `guard` and `autopilot`"
+    parser.addoption("--one-in", type=int, default=1, metavar="N", help=text)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    step, seen, kept, left = config.getoption("one_in"), collections.Counter(), [], []
+    os.environ["CLIPX_ONE_IN"] = str(step)  # For the tests that start pytest again.
+    for item in items:
+        function = item.nodeid.split("[")[0]
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        main = any(isinstance(x, str) and x in ("guard", "autopilot") for x in values)
+        (kept if main or seen[function] % step == 0 else left).append(item)
+        seen[function] += 1
+    items[:] = kept
+    config.hook.pytest_deselected(items=left)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import json
+import os
 import socket
 
 import pytest
@@ -11,10 +12,18 @@ pytestmark = pytest.mark.devices
 FOLDER = ROOT / "tests" / "devices"
 
 
-@pytest.mark.parametrize("file", sorted(path.name for path in FOLDER.glob("test_*.py")))
-def test_on_eight_devices(file):
-    done = python("-m", "pytest", "-q", FOLDER / file, JAX_NUM_CPU_DEVICES="8", JAX_PLATFORMS="cpu")
-    assert " passed" in done.stdout
+def on_eight_devices(file):
+    share = f"--one-in={os.environ['CLIPX_ONE_IN']}"
+    settings = {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
+    return python("-m", "pytest", "-q", share, FOLDER / file, **settings).stdout
+
+
+def test_under_jit():
+    assert " passed" in on_eight_devices("test_jit.py")
+
+
+def test_with_manual_axes():
+    assert " passed" in on_eight_devices("test_manual.py")
 
 
 def test_a_nan_in_one_process_makes_both_skip():
