@@ -46,8 +46,9 @@ def autopilot(
     `raise_if_unhealthy` says why. All of this happens inside the compiled step.
 
     Pass `params` and `value=loss` to `update`, and add the updates to the weights unchanged:
-    nothing may scale them afterwards. Only `accumulate`, `dynamic_loss_scale` and `keep_batch`
-    belong outside it.
+    nothing may scale them afterwards. With `value_fn=` too, a function from the parameters to this
+    batch's loss, the snapshot is tried without losing a step. Only `accumulate`,
+    `dynamic_loss_scale` and `keep_batch` belong outside it.
 
     Args:
       inner: The whole optimizer, learning rate included.
