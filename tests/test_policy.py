@@ -284,3 +284,10 @@ def test_the_other_settings():
     assert np.allclose(decided.status.level[decided.alarm], -5.5, atol=0.1)
     decided, _ = play(**given, spoiled=STEPS >= 300)
     assert decided.outcome[decided.outcome != 0].tolist() == [6, 6, 8] and (decided.rate == 1).all()
+
+
+@pytest.mark.parametrize("first", [0, 5])
+def test_a_streak_of_rewards_is_no_explosion_nor_is_a_first_one_a_fall(first):
+    rewarded = (first == STEPS % 17) | ((STEPS >= 150) & (STEPS < 156))
+    decided, _ = play(loss=0.2 * rewarded - 0.002, pace=0.5, swappable=False)
+    assert decided.alarm.any() and (decided.rate == 1).all()

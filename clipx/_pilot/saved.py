@@ -109,6 +109,7 @@ def track_slots(rows: int) -> Slots:
             "source": Slot(INTEGERS, 4, since=1),
             "falls": Slot(INTEGERS, 5, since=1),
             "earlier_best": Slot(INTEGERS, 6, since=1),
+            "top": Slot(INTEGERS, 7, since=1),
             "high_steps": Slot(INTEGERS, 21),
             "rise_start": Slot(INTEGERS, 23),
             "stall_start": Slot(INTEGERS, 24),

@@ -47,8 +47,8 @@ def outgrown(plan: Plan, look: Look) -> Array:
 
 
 def exploded(level: Array, health: Assessment) -> Array:
-    """No healthy loss grows this much before the first alarm."""
-    return level - health.status.best > _EXPLODED * (jnp.abs(health.first) + health.margin)
+    """No healthy loss grows this much before the first alarm, not even in a streak of rewards."""
+    return level - health.status.best > _EXPLODED * health.span
 
 
 def never_fell(plan: Plan, health: Assessment) -> Array:

@@ -50,6 +50,7 @@ class Track(NamedTuple):
     first: Any = np.float32(0)
     best: Any = np.float32(0)  # The lowest trend.
     earlier_best: Any = np.float32(np.inf)  # From before any rewind.
+    top: Any = np.float32(0)  # The largest rise of a single step from which the run came back.
     noise: Any = np.float32(-1)  # The signal's deviation while the run was healthy, once known.
     trend: Any = np.float32(np.inf)
     falls: Any = np.int32(0)  # On how many steps the best has fallen.
@@ -70,7 +71,7 @@ class Assessment(NamedTuple):
     at_best: Array  # The weights are worth going back to.
     latest: Array  # The median of the last few steps alone.
     margin: Array
-    first: Array
+    span: Array  # The size of the values that the run is known to take.
     fall: Array
     falls: Array
     informs: Array  # Whether this step says anything about its weights.
@@ -147,7 +148,7 @@ def assess(
         margin=margin,
         fall=new.first - new.best,
         falls=new.falls,
-        first=new.first,
+        span=jnp.maximum(jnp.abs(new.first), old.top) + margin,
         informs=broken | (signal < jnp.inf),
         score=jnp.where(broken, jnp.inf, signal),
     )
@@ -174,7 +175,9 @@ def _follow_level(
 ) -> tuple[Track, Array, Array, Array, Array]:
     """The new track, the level, the latest level, the margin, and the rise that is allowed now."""
     given, by_loss = signal < jnp.inf, old.source == Source.LOSS.value
-    starts = given & (old.seen == 0)
+    # A first value that dwarfs the next, as a reward does, is no level to have fallen from.
+    outlier = (old.seen == 1) & (old.falls == 0) & by_loss & (old.first > 10 * jnp.abs(signal))
+    starts = given & ((old.seen == 0) | outlier)
     first, best = (jnp.where(starts, signal, x) for x in (old.first, old.best))
     trend = jnp.where(starts | (old.trend == jnp.inf), best, old.trend)
     new = old._replace(
@@ -186,7 +189,7 @@ def _follow_level(
     # Their upper quartile is 1.63 deviations of normal noise, and sees a reward on one step in six.
     spread = quantile(jnp.abs(jnp.diff(new.recent)), _filled(new)[:-1], 0.75) / 1.63
     # An explosion must not pass for noise, neither before the first window nor later.
-    lowest = jnp.min(jnp.where(_filled(new), new.recent, first))
+    lowest, highest = (f(jnp.where(_filled(new), new.recent, first)) for f in (jnp.min, jnp.max))
     most = jnp.max(jnp.abs(jnp.stack([first, best, first - lowest])))
     noise = jnp.where(old.noise < 0, jnp.minimum(spread, most), old.noise)
     least = jnp.where(
@@ -219,6 +222,9 @@ def _follow_level(
     new = new._replace(
         first=first,
         best=jnp.where(learns, lower, best),
+        top=jnp.where(
+            given & (signal - best <= usual), jnp.maximum(old.top, highest - best), old.top
+        ),
         falls=increment(old.falls, learns & (lower < best)),
         noise=jnp.where(settles, noise, old.noise),
         trend=jnp.where(given & (new.seen >= _LATEST), moved, trend),
@@ -274,6 +280,7 @@ def at_level(track: Track, step: Array, level: Array, *, by_data: Array) -> Trac
         earlier_best=jnp.where(by_data, jnp.inf, jnp.minimum(track.earlier_best, track.best)),
         noise=jnp.where(by_data, -1, track.noise),
         falls=track.falls,
+        top=track.top,
         gradients=jnp.where(by_data, 0, track.gradients),
         live_rows=jnp.where(by_data, 0, track.live_rows),
     )
