@@ -57,4 +57,4 @@ def computed_once(tree: T) -> T:
         floating = jnp.issubdtype(like.dtype, jnp.floating)
         return (x.view(np.float32) if floating else x).astype(like.dtype)
 
-    return structure.unflatten(map(take, starts, flat))
+    return jax.tree.unflatten(structure, map(take, starts, flat))
