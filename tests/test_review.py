@@ -166,3 +166,7 @@ def test_every_option_keeps_its_types_under_strict_promotion(dry_run, wide, requ
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         state = jax.eval_shape(tx.init, START)
         assert jax.eval_shape(update, state) == state
+
+
+def test_a_lucky_second_value_in_a_noisy_loss_is_no_best():
+    assert not clipx.review(np.r_[2, 1e-3, NOISE**2])

@@ -190,7 +190,8 @@ def _follow_level(
     spread = quantile(jnp.abs(jnp.diff(new.recent)), _filled(new)[:-1], 0.75) / 1.63
     # An explosion must not pass for noise, neither before the first window nor later.
     lowest, highest = (f(jnp.where(_filled(new), new.recent, first)) for f in (jnp.min, jnp.max))
-    most = jnp.max(jnp.abs(jnp.stack([first, best, first - lowest])))
+    very_first = jnp.where(old.seen < WINDOW, new.recent[WINDOW - jnp.maximum(new.seen, 1)], 0)
+    most = jnp.max(jnp.abs(jnp.stack([very_first, first, best, first - lowest])))
     noise = jnp.where(old.noise < 0, jnp.minimum(spread, most), old.noise)
     least = jnp.where(
         by_loss,
