@@ -26,7 +26,9 @@ RULES = {
     if inspect.signature(f).return_annotation is jax.Array
 }
 CASES = [
-    (suite, x) for suite in ("slow", "short") for x in ("flow", "deep_sgd", "rl_agent", "relu_rnn")
+    *(("short", model) for model in ("flow", "deep_sgd", "relu_rnn", "rl_agent")),
+    ("slow", "rl_agent"),
+    ("healthy", "policy gradient"),
 ]
 
 
@@ -67,7 +69,7 @@ def main() -> None:
     args = parser.parse_args()
     regrets: dict[str, dict[str, list[float]]] = {x: {} for x in ("nothing", *args.rules)}
     trainer = functools.cache(Switched)
-    for suite, model in [*CASES, ("healthy", "policy gradient"), ("healthy", "Q-learning")]:
+    for suite, model in CASES:
         case, group = SUITES[suite][model], "healthy" if suite == "healthy" else "failing"
         theirs = failures.results(suite, model, "optax", [args.seed])[..., 0]
         train = trainer(case.task)
