@@ -28,6 +28,7 @@ class Blame(NamedTuple):
     weights: Array
     accepted: Array  # The weights are not to blame, and the run goes on at its new level.
     dismissed: Array  # And the loss is no measure of progress.
+    undone: Array  # The latest cut was wrong.
     by_loss_alone: Array
     snapshot_level: Array
 
@@ -96,8 +97,8 @@ def assign(
     by_loss = _by_loss(plan) & ~exploded(plan.level, health)
     alone = by_loss & (plan.pace.fast_looks == 0)
     won = ends & trial.snapshot_won(plan.trial)
-    no_measure = by_loss & never_fell(plan, health) | alone & came_back(plan) & ~proven(health)
-    dismissed = won & no_measure
+    again = ends & alone & came_back(plan) & ~proven(health)
+    dismissed = won & (again | by_loss & never_fell(plan, health))
     tries = alarm & ~at_once & ~excused
     return plan, Blame(
         alarm=alarm,
@@ -106,6 +107,7 @@ def assign(
         weights=at_once | won & ~dismissed,
         accepted=excused | ends & ~won | dismissed,
         dismissed=dismissed,
+        undone=again | dismissed,
         by_loss_alone=alone,
         snapshot_level=jnp.where(ends, snapshot_level, jnp.inf),
     )

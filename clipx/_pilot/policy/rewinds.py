@@ -112,7 +112,7 @@ def _rate(
     was_fast = pace.moves_fast(plan.pace) | (plan.rule == Rule.DYING_UNITS.value)
     cut = rate.after_rewind(policy, plan.rate, jnp.where(was_fast, plan.pace.peak, 0) / limit)
     kept = optax.tree.where(
-        found.dismissed,
+        found.undone,
         rate.Rate(),
         rate.after_step(policy, plan.rate, calm, plan.pace.now / limit, measured & ~found.alarm),
     )
