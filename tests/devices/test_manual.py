@@ -33,8 +33,7 @@ def run_mapped(tx, steps, specs, check_vma):
         state_specs(state),
     )
     for grads in steps:
-        # Collectives of two programs in flight can deadlock on a few cores (seen on jax 0.10).
-        updates, state = jax.block_until_ready(update(grads, state, PARAMS))
+        updates, state = update(grads, state, PARAMS)
         outputs.append(updates)
     for x in clipx.metrics(state).values():
         assert len({np.asarray(shard.data).tobytes() for shard in x.addressable_shards}) == 1
