@@ -44,8 +44,13 @@ def limit(pace: Pace, max_ratio: float) -> Any:
     return jnp.maximum(pace.borne / FAST, max_ratio)
 
 
+def _units_below(pace: Pace, look: Look, share: Any) -> Array:
+    """A gradient that is zero throughout says nothing about the units."""
+    return (look.units > 0) & (look.units < share * pace.units)
+
+
 def losing_units(pace: Pace, look: Look) -> Array:
-    return (look.units > 0) & (look.units < _LOSING * pace.units)
+    return _units_below(pace, look, _LOSING)
 
 
 def is_fast(pace: Pace, look: Look, max_ratio: float) -> Array:
@@ -64,12 +69,12 @@ def moves_fast(pace: Pace) -> Array:
 def dying_units(pace: Pace, look: Look, risen: Any) -> Array:
     """While the run was fast, most of the gradient became zero, or some did and the loss rose."""
     share = jnp.where(risen, np.float32(_LOSING), _DYING)
-    return (pace.fast_looks > 0) & (look.units > 0) & (look.units < share * pace.units)
+    return (pace.fast_looks > 0) & _units_below(pace, look, share)
 
 
 def lacks_units(pace: Pace, look: Look) -> Any:
     """For a trial, in which neither side should lie close to the threshold."""
-    return (look.units > 0) & (look.units < (_LOSING + _DYING) / 2 * pace.units)
+    return _units_below(pace, look, (_LOSING + _DYING) / 2)
 
 
 def has_borne_it(pace: Pace) -> Array:
