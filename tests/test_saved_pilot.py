@@ -7,6 +7,7 @@ import pickle
 
 import jax
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 from bowl import MOMENTUM, START, at, kinds, plan, resume
@@ -90,6 +91,13 @@ def test_wrap_state_keeps_a_lowered_rate():
     (params, old), tx = restored()["pickle"]["training"], clipx.rewind(MOMENTUM)
     _, steps = resume(tx, (params, clipx.wrap_state(old, tx.init(params))), plan())
     assert_close(steps["rewind/rate_scale"][:50], [0.1] * 50)
+
+
+def test_wrap_state_gives_a_pilots_rate_to_no_clip():
+    params, old = restored()["pickle"]["training"]
+    tx = clipx.rewind(optax.chain(MOMENTUM, clipx.clip_update_ratio()))
+    now = clipx.metrics(clipx.wrap_state(old, tx.init(params)))
+    assert_close([now["rewind/rate_scale"], now["update/rate_scale"]], [0.1, 1])
 
 
 LAYOUTS = {

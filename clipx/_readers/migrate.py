@@ -43,13 +43,13 @@ def wrap_state(state: PyTree, into: PyTree, *, step: int = 0) -> PyTree:
     """
     step = validate.size("step", step, 0)
 
-    rates = [x.rate_scale for x in walk(find_records(state)) if x.has(Fields.rate_scale)]
-    pilots = [x for x in walk(find_records(into)) if x.has(Fields.rate_scale)]
+    rates = [x.rate_scale for x in walk(find_records(state)) if x.has(Fields.phase)]
+    pilots = [x for x in walk(find_records(into)) if x.has(Fields.phase)]
     # The pilots are met in the order of the optimizers inside them, whatever their names.
     given = iter(rates if len(rates) == len(pilots) else ())
 
-    def change(_: RecordView, path: Path, x: Any) -> Any:
-        if is_entry(path, Fields.rate_scale):
+    def change(record: RecordView, path: Path, x: Any) -> Any:
+        if record.has(Fields.phase) and is_entry(path, Fields.rate_scale):
             return jnp.array(_like(next(given, x), x))
         return jnp.full_like(x, step) if is_entry(path, Fields.step) else x
 
