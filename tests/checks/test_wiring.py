@@ -97,9 +97,19 @@ def test_layers_with_no_activation_are_told_from_a_low_rank():
     assert notes(loss, layers(6, 2, 4)) == ["No activation"]
 
 
-def test_weights_that_start_all_alike():
-    alike = [{"w": jnp.full_like(x["w"], 0.1), "b": x["b"]} for x in CLASSIFIER]
+@pytest.mark.parametrize("last", [0.1, 0.0])
+def test_weights_that_start_all_alike(last):
+    """The first layer's gradient is zero, exactly or but for rounding."""
+    pairs = zip(CLASSIFIER, (0.1, last), strict=True)
+    alike = [{"w": jnp.full_like(x["w"], value), "b": x["b"]} for x, value in pairs]
     assert "holds one value" in finds("Initialization", classify, alike)
+
+
+def test_a_linear_model_may_start_at_one_value():
+    def loss(params, batch):
+        return cross_entropy(batch[0] @ params[0] + batch[0] ** 2 @ params[1], batch[1]).mean()
+
+    assert not notes(loss, [jnp.full((6, 4), 0.1)] * 2)
 
 
 def test_outputs_that_start_far_too_large():

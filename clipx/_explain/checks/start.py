@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from clipx._explain.checks.head import Fit, Head
-from clipx._explain.checks.model import Remark
+from clipx._explain.checks.model import PRODUCTS, Remark
 from clipx._explain.checks.subject import Subject
 
 KIND = "Initialization"
@@ -17,12 +17,10 @@ _SMALLER = (
 
 def check(subject: Subject) -> Iterator[Remark]:
     weights = subject.problem.trained
-    matrices = [x for x in weights if x.ndim > 1 and x.shape[-1] > 1 and x.size]
-    # Where they are zero and block each other, the replay names the line.
-    layered = (
-        sum(x.ndim > 1 and norm > 0 for x, norm in zip(weights, subject.norms, strict=True)) > 1
-    )
-    if layered and matrices and all(np.ptp(np.asarray(x)) == 0 for x in matrices):
+    matrices = [np.asarray(x) for x in weights if x.ndim > 1 and x.shape[-1] > 1 and x.size]
+    layered = any(x.name in PRODUCTS and x in subject.hidden for x in subject.layers)
+    # Where they are all zero and block each other, the replay names the line.
+    if layered and any(map(np.any, matrices)) and not any(map(np.ptp, matrices)):
         yield Remark(
             KIND,
             "Every weight matrix holds one value, so the units of a layer all learn the same.",
