@@ -6,6 +6,7 @@ import pickle
 import shutil
 
 import jax
+import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
@@ -35,7 +36,10 @@ def saved(folder):
     pickled = pickle.loads((folder / "states.pickle").read_bytes())
     fresh = {name: build(name).init(parameters()) for name in pickled}
     with ocp.StandardCheckpointer() as checkpointer:
-        both = pickled, checkpointer.restore(folder / "orbax")
+        # Without a target, Orbax would look for the very device that saved it.
+        layout = checkpointer.metadata(folder / "orbax").item_metadata.tree
+        target = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), layout)
+        both = pickled, checkpointer.restore(folder / "orbax", target)
     return [clipx.upgrade(x, like=fresh) for x in both]
 
 

@@ -81,7 +81,8 @@ def test_layers_on_the_second_axis_give_what_those_on_the_first_give(name):
     steps = stream(name, params, bad=False)
     expected, plain = run(make(name, stacked=True), steps, params)
     updates, state = run(make(name, stacked=1), swapped(steps), swapped(params))
-    assert_close(swapped(updates), expected, 1e-4)
+    # A GPU sums in another order, and momentum cancels terms of 0.1, whose spacing is 7e-9.
+    assert_close(swapped(updates), expected, 1e-4, 1e-8)
     assert_close(clipx.metrics(state, params), clipx.metrics(plain, params), 1e-4)
 
 
