@@ -1,7 +1,7 @@
 """Names for leaves, and per-leaf settings (masks, labels, specs) looked up by name."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -45,6 +45,11 @@ def key_text(key: Any) -> str:
 
 def leaf_names(paths: Sequence[Path]) -> list[str]:
     return distinct(["/".join(path) or "root" for path in paths])
+
+
+def endings(names: Iterable[str]) -> set[str]:
+    """The names of all leaves that these arrays of a larger tree could belong to."""
+    return {x.split("/", n)[-1] for x in names for n in range(x.count("/") + 1)}
 
 
 def distinct(texts: Sequence[str]) -> list[str]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from clipx._base import dtypes, mesh
-from clipx._base.paths import flatten_with_paths
+from clipx._base.paths import endings, flatten_with_paths
 from clipx._base.types import Array, PyTree
 from clipx._readers.health import is_healthy
 from clipx._readers.rows import covered
@@ -30,9 +30,9 @@ def survey(state: PyTree) -> Survey:
     found = jax.tree.map(mesh.local_copy, _survey(_as_arrays(state)))
     checksum, healthy, high, low = jax.device_get(found)
     spoiled = {name for name, x in high.items() if x}
-    for name in (name for name, x in low.items() if x):
-        endings = ["root", *(name.split("/", n)[-1] for n in range(name.count("/") + 1))]
-        spoiled |= {f"{name} (-Inf)"} if covered(find_records(state), endings) else set()
+    if infinite := [name for name, x in low.items() if x]:
+        weights = covered(find_records(state), {"root", *endings(infinite)})
+        spoiled |= {f"{x} (-Inf)" for x in infinite if weights & {"root", *endings([x])}}
     return Survey(int(checksum), bool(healthy), frozenset(spoiled))
 
 

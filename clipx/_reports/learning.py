@@ -1,12 +1,12 @@
 """Why a finite run is not learning, as far as only time shows it."""
 
 import itertools
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from clipx._base.display import listing, quoted
+from clipx._base.paths import endings
 from clipx._pilot.policy.follow import FORGETTING
 from clipx._pilot.policy.measures import NOISES, SHARE_OF_FALL
 from clipx._pilot.policy.memory import Memory
@@ -72,17 +72,12 @@ def _no_gradient(idle: list[str], silent: list[str], *, whole: bool) -> Finding 
     return Finding("No gradient", "\n".join(parts), cure) if parts else None
 
 
-def _endings(paths: Iterable[str]) -> set[str]:
-    """The names of all leaves that these arrays of an optimizer could belong to."""
-    return {x.split("/", n)[-1] for x in paths for n in range(x.count("/") + 1)}
-
-
 def _not_updated(run: Run, namer: Namer) -> Finding | None:
     """Leaves with much of the latest gradient, for which alone the optimizer has no moments."""
     found = next((x for x in walk(run.roots) if x.has(RecordView.row_norms)), None)
     if found is None or not np.isfinite(found.row_norms).all() or not (names := namer(found)):
         return None
-    kept, layered = _endings(run.damage.moments), (row[2] >= 0 for row in row_ids(found))
+    kept, layered = endings(run.damage.moments), (row[2] >= 0 for row in row_ids(found))
     leaves = [x.rpartition("/")[0] if y else x for x, y in zip(names, layered, strict=True)]
     without, squares = ~np.isin(leaves, list(kept)), found.row_norms.astype(np.float64) ** 2
     if without.all() or not squares[without].sum() > squares.sum() / 4:
@@ -109,7 +104,7 @@ def _rounded_away(run: Run, idle: set[str]) -> Finding | None:
         return None
     rewind = first(Rewind, run.roots)
     compares = rewind and not rewind.phase and clock - rewind.saved_at >= _SINCE_SNAPSHOT
-    moving = _endings(name for name, x in run.damage.moments.items() if np.any(x))
+    moving = endings(name for name, x in run.damage.moments.items() if np.any(x))
     stuck = []
     for name, (now, *earlier) in samples.items():
         if name in idle or now.size < 2 or not now.any():
