@@ -166,6 +166,11 @@ def is_local(values: Iterable[Any]) -> bool:
     return jax.device_count() == 1 and all(mesh.size <= 1 for mesh in meshes)
 
 
+def on_one_device(values: Iterable[Any]) -> bool:
+    """A host with one device may still compile ahead for a mesh of several."""
+    return jax.device_count() == 1 and is_local(values)
+
+
 def can_join(x: Any) -> bool:
     """Whether sums along the last axis of `x` stack with others of its type, with no collective.
 

@@ -158,7 +158,7 @@ def _power_sums(
     dtype: Any,
 ) -> Array:
     """This device's power sum for each row. Small leaves of a shape share a sum."""
-    batched = jax.device_count() == 1 and mesh.is_local(values)
+    batched = mesh.on_one_device(values)
     first = starts(layouts)
 
     def reduce(group: list[int]) -> Array:

@@ -142,7 +142,7 @@ def sum_both(first: Array, second: Array) -> Array:
     def in_pairs(first: Array, second: Array) -> Array:
         return plain(*_in_pairs(first, second))
 
-    if first.ndim and jax.device_count() == 1:
+    if first.ndim and mesh.on_one_device([first]):
         return platform.choose(first, second, cpu=in_pairs, other=plain)
     return plain(first, second)
 

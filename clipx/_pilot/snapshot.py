@@ -147,8 +147,7 @@ def _loaded(buffers: Any, offload: bool) -> Any:
 
 @jax.jit
 def _move(jumps: Array, update: Array, buffer: Array, weight: Array) -> Array:
-    alone = jax.device_count() == 1 and mesh.is_local([buffer])
-    if buffer.ndim > 1 and alone and not mesh.is_split(buffer):
+    if buffer.ndim > 1 and mesh.on_one_device([buffer]) and not mesh.is_split(buffer):
         # On an ordinary step this reads the first row again and again, which stays in the cache.
         rows = jnp.arange(len(buffer), dtype=jnp.int32) * jumps.astype(jnp.int32)
         buffer = platform.choose(buffer, rows, cpu=_rows_of, cuda=_rows_of, other=lambda x, _: x)
