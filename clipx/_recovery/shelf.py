@@ -55,11 +55,11 @@ class Shelf:
         LOGGER.warning("Recovery: resuming from your checkpoint %d, at step %d.", *new[:2])
         return new
 
-    def located(self, entries: list[Entry]) -> dict[Entry, Any]:
+    def located(self, entries: list[Entry], folders: list[Any] | None = None) -> dict[Entry, Any]:
         """Those that are still there, each with its folder."""
         found = {
             (x.number, x.ledger and Entry(*x.ledger["entries"][-1]).checksum): x
-            for x in sorted(reversed(self.store.folders()), key=_order)
+            for x in sorted(reversed(folders or self.store.folders()), key=_order)
         }
         pairs = [
             (x, found.get((x.number, x.checksum), found.get((x.number, None)))) for x in entries
@@ -104,11 +104,11 @@ class Shelf:
 
     def save(self, state: PyTree, entry: Entry, needed: list[Entry], metrics: Any) -> None:
         """Until it is complete, the one that a restart would resume from stays."""
-        there, folders = self.located(self.ledger.entries), self.store.folders()
+        there = self.located(self.ledger.entries, folders := self.store.folders())
         self.store.claim()
         latest = list(there)[-1:]
         replaced = [x for x in latest if x.number == entry.number]
-        self.store.keep([there[x] for x in needed + replaced], [there[x] for x in latest])
+        self.store.keep(folders, [there[x] for x in needed + replaced], [there[x] for x in latest])
         self.ledger.entries = [*(x for x in there if x in needed or x not in replaced), entry]
         self.ledger.saves += 1
         self.store.save(entry.number, state, self.ledger.as_json(), metrics, bool(replaced))
@@ -120,9 +120,10 @@ class Shelf:
 
     def settle(self, needed: list[Entry]) -> None:
         """Waits for the latest save. Then only it and those that are `needed` have copies."""
-        there = self.located(self.ledger.entries)
+        there = self.located(self.ledger.entries, folders := self.store.folders())
         self.store.claim()
-        self.store.keep([there[x] for x in needed if x in there], list(there.values())[-1:])
+        wanted = [there[x] for x in needed if x in there]
+        self.store.keep(folders, wanted, list(there.values())[-1:])
 
 
 def _order(folder: Any) -> tuple[int, int]:

@@ -131,16 +131,17 @@ class Store:
             return
         if self.processes.from_first(self._read_owner() != self._owner):
             raise RuntimeError(f"Another run is saving to {self.directory}, so this one has not.")
-        file, self._owner = self.kept_folder / f"{self._prefix}owner", self._token
-        self.processes.first_does(lambda: self.kept_folder.mkdir(exist_ok=True))
-        self.processes.first_does(file.write_text, self._token)
+        if self._owner != self._token:
+            file, self._owner = self.kept_folder / f"{self._prefix}owner", self._token
+            self.processes.first_does(lambda: self.kept_folder.mkdir(exist_ok=True))
+            self.processes.first_does(file.write_text, self._token)
 
     def is_saving(self) -> bool:
         return bool(self.processes.from_first(self._manager.is_saving_in_progress()))
 
-    def keep(self, needed: list[Folder], spared: list[Folder]) -> None:
+    def keep(self, folders: list[Folder], needed: list[Folder], spared: list[Folder]) -> None:
         """The subfolder gets a copy of those `needed`, and loses all others but those `spared`."""
-        kept = {x.began: x.path for x in self.folders() if x.path.parent == self.kept_folder}
+        kept = {x.began: x.path for x in folders if x.path.parent == self.kept_folder}
         stay = {kept.get(x.began) for x in needed + spared}
         for path, *_ in self._kept():
             if path not in stay:
@@ -155,7 +156,7 @@ class Store:
 
     def save(self, number: int, state: PyTree, ledger: Any, metrics: Any, replace: bool) -> None:
         """If the manager will not hold it, it is written to the subfolder before this returns."""
-        for old in self.folders() * replace:
+        for old in self.folders() if replace else ():
             if old.number == number and old.ledger and old.path.parent == self.directory:
                 # The manager's own `delete` may return before it is done, or only move the folder.
                 self.processes.first_does(_remove, self._known.pop(old.path).path)
