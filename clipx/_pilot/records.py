@@ -1,7 +1,7 @@
 """Where the policy's memory lies in the optimizer's state, and what the records show of it."""
 
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,11 +44,19 @@ def packed(memory: Memory, *extra: Any) -> Array:
     return placed(fields | dict(enumerate(extra, _ROOM)), _ROOM + len(extra), np.float32)
 
 
-def settled(memory: Memory, found: Finding) -> tuple[Array, Memory, Finding]:
-    """The packed memory, its fields and the finding, computed once for all that reads them."""
+class Settled(NamedTuple):
+    """A step's judgement, computed once for all that reads it."""
+
+    vector: Array  # The memory, packed.
+    memory: Memory
+    found: Finding
+
+
+def settled(memory: Memory, found: Finding) -> Settled:
     vector = stored(packed(memory, *found))
     pairs = zip(jnp.unstack(vector[_ROOM:]), found, strict=True)
-    return vector[:_ROOM], unpacked(vector), Finding(*(x.astype(like.dtype) for x, like in pairs))
+    found = Finding(*(x.astype(like.dtype) for x, like in pairs))
+    return Settled(vector[:_ROOM], unpacked(vector), found)
 
 
 def unpacked(vector: Any) -> Memory:
@@ -100,8 +108,8 @@ def as_given(policy: Policy, memory: Memory, level: Array) -> Array:
     return pick(memory.by_loss, -level, level) if policy.maximize else level
 
 
-def report_health(policy: Policy, state: State, judged: Any, seen: Seen, norms: Norms) -> State:
-    """Writes a step that is `settled`. The latest trouble stays on record after it is over."""
+def report_health(policy: Policy, state: State, judged: Settled, seen: Seen, norms: Norms) -> State:
+    """The latest trouble stays on record after it is over."""
     vector, memory, found = judged
     old, rows, trouble = state.record.now, state.statistics["rows"], trouble_of(found.rule)
     # A rise that is accepted is an incident, but no alarm.
