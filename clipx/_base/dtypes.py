@@ -9,6 +9,9 @@ import numpy as np
 
 from clipx._base.types import Array
 
+# Adam's usual `eps`. A root of the second moment that is far below it no longer scales the update.
+ADAM_EPS = 1e-8
+
 
 def dtype_of(x: Any) -> Any:
     """The dtype that `x` has once JAX holds it."""

@@ -79,6 +79,7 @@ def explain(
     if any(map(is_traced, jax.tree.leaves((params, batch, args)))):
         raise TypeError("`explain` runs on the host. Call it outside `jit`.")
     # These need `jax.extend`, and `import clipx` must work without it.
+    from clipx._explain.checks.model import NOT_CHECKED
     from clipx._explain.checks.run import findings_and_notes
     from clipx._explain.checks.subject import Subject
     from clipx._explain.nonfinite import explain_nonfinite
@@ -96,8 +97,8 @@ def explain(
             found = _finite(problem, loss, norms, progress, with_rows=optimizer is None)
         findings, notes = findings_and_notes(Subject(problem, loss, norms, optimizer, progress))
     shown = tuple(map(_as_one_fact, findings))
-    gaps = tuple(x.facts[0] for x in notes if x.kind == "Not checked")
-    remarks = tuple(("Note", _as_one_fact(x)[1]) for x in notes if x.kind != "Not checked")
+    gaps = tuple(x.facts[0] for x in notes if x.kind == NOT_CHECKED)
+    remarks = tuple(("Note", _as_one_fact(x)[1]) for x in notes if x.kind != NOT_CHECKED)
     if found.phase:
         facts = (*found.facts, *shown, *gaps, *remarks)
     elif optimizer is None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clipx._base.display import listing, quoted
+from clipx._base.dtypes import ADAM_EPS
 from clipx._base.paths import endings
 from clipx._pilot.policy.follow import FORGETTING
 from clipx._pilot.policy.measures import NOISES, SHARE_OF_FALL
@@ -21,8 +22,6 @@ from clipx._reports.advice import USE_EXPLAIN
 from clipx._reports.trends import never_fed
 
 _MANY_TIMES, _NEARLY_ALL, _SINCE_SNAPSHOT = 10, 0.9, 10
-# Adam's usual `eps`. A root of the second moment that is far below it no longer scales the update.
-_EPS = 1e-8
 
 
 class Finding(NamedTuple):
@@ -133,7 +132,7 @@ def _swamped(run: Run, *, flat: bool) -> Finding | None:
     moments = {name: x[1] for name, x in run.damage.moments.items() if "nu" in name.split("/")}
     fed = any(np.any(x) for name, x in run.damage.moments.items() if "mu" in name.split("/"))
     root = float(np.sqrt(max(moments.values(), default=np.inf)))
-    if not fed or not (root == 0 or (root < _EPS / 10 and flat)):
+    if not fed or not (root == 0 or (root < ADAM_EPS / 10 and flat)):
         return None
     cure = (
         "Adam no longer adapts its step: the second moment is lost in its dtype or beside `eps`. "

@@ -33,7 +33,7 @@ from clipx._explain.checks import (
 )
 from clipx._explain.checks.model import NOT_CHECKED, Remark
 from clipx._explain.checks.subject import Subject
-from clipx._explain.finite import search
+from clipx._explain.finite import values
 from clipx._explain.result import Explanation
 
 _OF_THE_PROGRAM = (unread, broadcast, reshape, indices, randomness, terms, linear, mixing)
@@ -46,8 +46,8 @@ _SYMPTOMS += ["Learning rate", "Test run"]
 
 def findings_and_notes(subject: Subject) -> tuple[tuple[Explanation, ...], tuple[Explanation, ...]]:
     remarks = list(_remarks(subject))
-    replayed = [x for module, x in remarks if module is search]
-    checked = [x for module, x in remarks if module is not search]
+    replayed = [x for module, x in remarks if module is values]
+    checked = [x for module, x in remarks if module is not values]
     checked.sort(key=lambda x: x.site is None)
     # The replay names the very column or division, where a check sees only the large loss.
     if any(x.kind in ("Scale", "Normalization") for x in replayed):
@@ -74,17 +74,14 @@ def _remarks(subject: Subject) -> Iterator[tuple[Any, Remark]]:
     optimizer = _OF_THE_OPTIMIZER * (subject.optimizer is not None)
     others = (*optimizer, *_OF_THE_PROGRAM, *_OF_THE_LOSS, precision) * (subject.norms is not None)
     failed: dict[str, list[str]] = {}
-    for module in (*others, search):
-        name = "values" if module is search else module.__name__.split(".")[-1].replace("_", " ")
+    for module in (*others, values):
+        name = module.__name__.split(".")[-1].replace("_", " ")
         subject.progress(f"running the check {name!r}")
         try:
             if subject.progress.is_over:
                 raise TimeoutError(f"{subject.progress.seconds:g} s had passed. Raise `seconds=`.")
             with np.errstate(all="ignore"):
                 yield from [(module, x) for x in module.check(subject)]
-            if module is _OF_THE_LOSS[-1] and optimizer and not subject.fits:
-                cause = "The targets: the loss is no plain cross-entropy or error."
-                yield module, Remark(NOT_CHECKED, cause, certain=False)
         except Exception as error:  # It runs the user's program in ways that it was not made for.
             reason = f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
             failed.setdefault(reason, []).append(name)

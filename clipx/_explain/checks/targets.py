@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from clipx._explain.checks.head import Fit
-from clipx._explain.checks.model import Remark
+from clipx._explain.checks.model import NOT_CHECKED, Remark
 from clipx._explain.checks.subject import Subject
 
 KIND = "Targets"
@@ -13,6 +13,9 @@ _ENOUGH, _ENOUGH_OF_TWO_CLASSES = 16, 512
 
 
 def check(subject: Subject) -> Iterator[Remark]:
+    if subject.optimizer is not None and not subject.fits:
+        cause = "The targets: the loss is no plain cross-entropy or error."
+        yield Remark(NOT_CHECKED, cause, certain=False)
     for head, fit in subject.supervised:
         labels, site = fit.labels[fit.counted], head.site_after(fit.prediction)
         low, high = (fit.targets.min(), fit.targets.max())

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from clipx._base.dtypes import ADAM_EPS
 from clipx._base.paths import flatten_with_paths
 from clipx._explain.problem import Problem
 from clipx._explain.progress import Progress
@@ -18,7 +19,6 @@ _FEWEST_STEPS, MOST_STEPS = 3, 300
 ENOUGH_STEPS = 30
 # The run is repeated with other factors on its updates, so each gets this share of the time.
 _SHARE_OF_TIME = 0.2
-_USUAL_EPS = 1e-8
 
 
 class Run(NamedTuple):
@@ -108,15 +108,9 @@ class Trial:
             if factor == 1 and i + 1 >= _FEWEST_STEPS and time.monotonic() > end:
                 self._steps = i + 1
                 break
-        paths, flat, _ = flatten_with_paths(state)
-        moments = [
-            x for path, x in zip(paths, flat, strict=True) if "nu" in path and hasattr(x, "size")
-        ]
-        swamped = sum(int((x < _USUAL_EPS**2).sum()) for x in moments) / (
-            optax.tree.size(moments) or 1
-        )
         columns = [np.array(x, np.float64) for x in zip(*rows, strict=True)]
-        return Run._make([*columns, _spoiled_part(state), swamped])
+        state = state if factor == 1 else ()  # Only the user's own settings are reported on.
+        return Run._make([*columns, _spoiled_part(state), _swamped_share(state)])
 
     def decays(self) -> bool:
         """Whether the optimizer moves weights that have no gradient."""
@@ -128,6 +122,12 @@ class Trial:
             return optax.tree.norm(found)
 
         return bool(jax.jit(updates)(self._weights) > 0)
+
+
+def _swamped_share(state: Any) -> float:
+    paths, flat, _ = flatten_with_paths(state)
+    moments = [x for y, x in zip(paths, flat, strict=True) if "nu" in y and hasattr(x, "size")]
+    return sum(int((x < ADAM_EPS**2).sum()) for x in moments) / (optax.tree.size(moments) or 1)
 
 
 def _spoiled_part(state: Any) -> str:
