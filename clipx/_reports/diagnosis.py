@@ -12,7 +12,12 @@ from clipx._pilot.policy.detect import GRACE
 from clipx._pilot.policy.measures import LARGE, NOISES
 from clipx._pilot.records import memory_in
 from clipx._readers.fetch import Run, fetch
-from clipx._readers.health import shows_no_trouble, steps_without_gradient, with_rewinds
+from clipx._readers.health import (
+    ENOUGH_STEPS,
+    shows_no_trouble,
+    steps_without_gradient,
+    with_rewinds,
+)
 from clipx._readers.history import timeline_of
 from clipx._readers.incident import Incident
 from clipx._readers.incidents import incidents_of
@@ -23,6 +28,7 @@ from clipx._record.find import clock_of, every, walk
 from clipx._reports import troubles
 from clipx._reports.advice import USE_EXPLAIN, going_back
 from clipx._reports.learning import Finding, findings, flat_loss
+from clipx._reports.trends import never_fed
 from clipx._reports.verdict import Status, Verdict
 
 _SETTLED = 20
@@ -74,7 +80,12 @@ class Diagnosis:
 
     @functools.cached_property
     def findings(self) -> list[Finding]:
-        return findings(self.run, self.timeline, self.namer, self.memories)
+        long = self.timeline and len(self.timeline.steps) >= ENOUGH_STEPS and not self.pilots
+        return findings(self.run, self.never_fed if long else [], self.namer, self.memories)
+
+    @functools.cached_property
+    def never_fed(self) -> list[str]:
+        return never_fed(self.timeline, self.namer)
 
     @functools.cached_property
     def trouble(self) -> Status | None:

@@ -14,12 +14,10 @@ from clipx._pilot.policy.memory import Memory
 from clipx._pilot.records import NEVER
 from clipx._readers.fetch import Run
 from clipx._readers.health import ENOUGH_STEPS
-from clipx._readers.history import Timeline
 from clipx._readers.rows import Namer, row_ids
 from clipx._record.fields import Check, Health, RecordView, Rewind
 from clipx._record.find import clock_of, first, walk
 from clipx._reports.advice import USE_EXPLAIN
-from clipx._reports.trends import never_fed
 
 _MANY_TIMES, _NEARLY_ALL, _SINCE_SNAPSHOT = 10, 0.9, 10
 
@@ -41,14 +39,11 @@ def flat_loss(memories: list[Memory]) -> float | None:
     return None
 
 
-def findings(
-    run: Run, timeline: Timeline | None, namer: Namer, memories: list[Memory]
-) -> list[Finding]:
-    judge, idle, silent = first(Health, run.roots), [], []
+def findings(run: Run, idle: list[str], namer: Namer, memories: list[Memory]) -> list[Finding]:
+    """`idle` holds the leaves with no gradient in the history. A pilot knows of the whole run."""
+    judge, silent = first(Health, run.roots), []
     if judge and judge.statistics["gradients"] >= ENOUGH_STEPS:
         idle = list(itertools.compress(namer(judge), judge.statistics["rows"] == NEVER))
-    elif not judge and timeline and len(timeline.steps) >= ENOUGH_STEPS:
-        idle = never_fed(timeline, namer)
     if judge:
         silent = list(itertools.compress(namer(judge), judge.dead_rows))
     found = [

@@ -16,14 +16,18 @@ _LEAST_FACTOR, _LEAST_STEPS = 3.0, 4
 _SHOWN = 2
 
 
-class _Move(NamedTuple):
+class Move(NamedTuple):
     step: int
     nearness: float  # Of those that move on one step, the one that went furthest comes first.
     text: str
+    of_gradient: bool
+
+    def __str__(self) -> str:
+        return f"step {self.step}: {self.text}"
 
 
-def moved_first(timeline: Timeline, namer: Namer, onset: int, end: int) -> str:
-    """A line for each of the first to leave their range, of those outside it from `onset` to `end`.
+def moved_first(timeline: Timeline, namer: Namer, onset: int, end: int) -> list[Move]:
+    """The first to leave their range, of those outside it from `onset` to `end`.
 
     The usual values are those of the first half of the history before `onset`.
     """
@@ -39,12 +43,12 @@ def moved_first(timeline: Timeline, namer: Namer, onset: int, end: int) -> str:
             for name, x in zip(rows.names, rows.norms[usable].T, strict=True)
         ]
     first = [x for moves in (values, leaves) for x in sorted(filter(None, moves))[:_SHOWN]]
-    return "\n".join(f"step {x.step}: {x.text}" for x in sorted(first, key=lambda x: x.step))
+    return sorted(first, key=lambda x: x.step)
 
 
 def _move(
     name: str, steps: np.ndarray, given: np.ndarray, onset: int, end: int, norm: bool
-) -> _Move | None:
+) -> Move | None:
     before, until = np.searchsorted(steps, [onset, end])
     x = np.log(np.maximum(given, 1e-30)) if norm else given.astype(np.float64)
     early = x[: before // 2][np.isfinite(x[: before // 2])]
@@ -58,4 +62,4 @@ def _move(
         return None
     start, peak = np.flatnonzero(away[: outside[0]] <= 1)[-1] + 1, outside[away[outside].argmax()]
     text = f"{name}, from {np.exp(usual) if norm else usual:.3g} to {given[peak]:.3g}"
-    return _Move(int(steps[start]), -away[start], text)
+    return Move(int(steps[start]), -away[start], text, norm)

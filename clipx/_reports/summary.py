@@ -25,7 +25,7 @@ from clipx._reports.advice import (
 from clipx._reports.diagnosis import Diagnosis, diagnose
 from clipx._reports.layers import bad_layers
 from clipx._reports.onset import moved_first
-from clipx._reports.trends import limit_to_try, never_fed, norm_facts
+from clipx._reports.trends import limit_to_try, norm_facts
 from clipx._reports.troubles import halted
 from clipx._reports.verdict import Status, Verdict
 
@@ -129,21 +129,19 @@ def _details(out: Notes, found: Diagnosis) -> None:
     _counts(out, found)
     # The details are about one incident: the longest streak, and of equal ones the first.
     streaks = [x for x in found.incidents if x.kind == "nonfinite"]
-    focus, dead = (
-        max(streaks, key=lambda x: x.length, default=None),
-        never_fed(timeline, found.namer),
-    )
+    focus, grew = max(streaks, key=lambda x: x.length, default=None), False
     out.facts += norm_facts(records, timeline, found.namer).items()
     for onset, end in _troubled_steps(found, focus):
         if timeline and (moved := moved_first(timeline, found.namer, onset, end)):
-            out.facts.append((f"Moved first, by step {onset}", moved))
+            out.facts.append((f"Moved first, by step {onset}", "\n".join(map(str, moved))))
+            grew = any(x.of_gradient for x in moved)
             break
     out.facts += [(x.label, x.text) for x in found.findings]
     out.facts += [("Damage", "\n".join(found.damage))] if found.damage else []
 
     skips = any(x.skips for x in records)
     if focus is not None:
-        _streak(out, found, focus, names, dead)
+        _streak(out, found, focus, names, grew=grew)
         if not skips:
             out.advice.append(f"No clipx wrapper skipped those steps: {how_to_skip(found.roots)}.")
     elif "spike" in latest:
@@ -226,22 +224,19 @@ def _counts(out: Notes, found: Diagnosis) -> None:
             )
 
 
-def _streak(
-    out: Notes, found: Diagnosis, focus: Incident, names: list[str], dead: list[str]
-) -> None:
+def _streak(out: Notes, found: Diagnosis, focus: Incident, names: list[str], *, grew: bool) -> None:
+    """`grew` says whether a gradient grew before it."""
     going = any(x.streak and x.streak_start == focus.step for x in found.checks)
     text = f"{focus.length:,} from step {focus.step}" + ", still going" * going
-    leaves = _leaves(focus.leaves, names, dead)
+    leaves = _leaves(focus.leaves, names, dead := found.never_fed)
     if not focus.leaves:
         leaves = f"none: {focus.detail}" if focus.detail else "not recorded"
     elif not marks_every_leaf(focus.leaves, names, dead):
         leaves = f"{len(focus.leaves):,} of {len(names):,}: {leaves}"
     out.facts += [("Longest non-finite run", text), (f"Non-finite at step {focus.step}", leaves)]
-    # The weights are then to blame, and neither the batch nor a derivative.
     if found.status.verdict == Verdict.DIVERGED and found.status.cure:
         return  # The weights are then to blame, and neither the batch nor a derivative.
-    moved = any(label.startswith("Moved") and "gradient" in text for label, text in out.facts)
-    if moved and found.streak and not found.pilots:
+    if grew and found.streak and not found.pilots:
         out.advice.append(
             f"The gradient grew before step {focus.step}, so the weights may have blown up first. "
             f"{going_back(found.roots)} {how_to_explain(found.roots, lasting=True)}"
