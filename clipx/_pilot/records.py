@@ -1,7 +1,7 @@
 """Where the policy's memory lies in the optimizer's state, and what the records show of it."""
 
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,7 @@ SLOTS = (
     *("action", "jumped", "rewinds", "calm", "abandoned", "cut", "hold", "lowest"),
 )
 _ROOM = 64
+Settled = tuple[Array, Memory, Finding]
 _NAMED = jax.tree.map_with_path(lambda path, _: jax.tree_util.keystr(path)[1:], Memory())
 
 
@@ -44,19 +45,11 @@ def packed(memory: Memory, *extra: Any) -> Array:
     return placed(fields | dict(enumerate(extra, _ROOM)), _ROOM + len(extra), np.float32)
 
 
-class Settled(NamedTuple):
-    """A step's judgement, computed once for all that reads it."""
-
-    vector: Array  # The memory, packed.
-    memory: Memory
-    found: Finding
-
-
 def settled(memory: Memory, found: Finding) -> Settled:
+    """The packed memory, its fields and the finding, computed once for all that reads them."""
     vector = stored(packed(memory, *found))
     pairs = zip(jnp.unstack(vector[_ROOM:]), found, strict=True)
-    found = Finding(*(x.astype(like.dtype) for x, like in pairs))
-    return Settled(vector[:_ROOM], unpacked(vector), found)
+    return vector[:_ROOM], unpacked(vector), Finding(*(x.astype(like.dtype) for x, like in pairs))
 
 
 def unpacked(vector: Any) -> Memory:
