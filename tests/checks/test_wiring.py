@@ -107,7 +107,8 @@ def test_weights_that_start_all_alike(last):
 
 def test_a_linear_model_may_start_at_one_value():
     def loss(params, batch):
-        return cross_entropy(batch[0] @ params[0] + batch[0] ** 2 @ params[1], batch[1]).mean()
+        logits = batch[0] @ params[0] + batch[0] ** 2 @ params[1]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
 
     assert not notes(loss, [jnp.full((6, 4), 0.1)] * 2)
 
