@@ -126,6 +126,16 @@ def test_large_updates_that_do_harm_are_named_first(tx, caplog):
     assert caplog.messages.count(advice) == 1
 
 
+@pytest.mark.parametrize(("end", "too_high"), [(170, False), (STEPS, True)])
+def test_a_run_that_is_back_at_its_full_rate_is_not_told_that_it_is_too_high(end, too_high):
+    (params, state), log = resume(
+        PILOT, (START, PILOT.init(START)), plan(gain=during(150, end, 62))
+    )
+    assert log["rewind/rewinds"][-1] and (log["rewind/rate_scale"][-1] < 1) == too_high
+    advice = clipx.summary(state, params).advice[0]
+    assert advice.startswith("The learning rate is too high" if too_high else "For a while")
+
+
 def test_updates_of_the_wrong_sign_are_not_put_on_the_rate_alone():
     (params, state), _ = resume(WATCHER, (START, WATCHER.init(START)), plan(gain=-0.3))
     report = clipx.summary(state, params)

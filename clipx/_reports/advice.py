@@ -1,8 +1,11 @@
 """The advice that several troubles share, and where to look after non-finite steps."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from clipx._base.display import listing
+from clipx._pilot.policy.detect import GRACE
+from clipx._pilot.policy.memory import Memory
 from clipx._readers.incident import Incident
 from clipx._record.fields import (
     DryRun,
@@ -33,6 +36,27 @@ def floor_advice(record: RecordView) -> str:
         f"{record.bad_steps:,} steps overflowed there. Scaling cannot cure those: look for an "
         "overflow in the forward pass, and compute the loss and softmax in float32."
     )
+
+
+def rate_advice(rewind: Rewind | None, memory: Memory) -> str:
+    """After large updates have done harm. A run that outgrew it does not show too high a rate."""
+    too_high = "The learning rate is too high: large updates harmed the run."
+    if rewind is None:
+        return f"{too_high} If a lower one does not help, check their sign."
+    if memory.calm <= GRACE:
+        return too_high
+    held = f" It then trained well at up to {rough(1 / memory.lowest)} times less."
+    held *= bool(memory.lowest < 1)
+    if rewind.rate_scale < 1:
+        return too_high + held
+    return (
+        f"For a while, large updates harmed the run.{held} It is back at its full learning rate. "
+        "If a schedule has lowered that since, its peak may be too high."
+    )
+
+
+def rough(x: Any) -> str:
+    return f"{float(f'{x:.2g}'):g}"
 
 
 def edit_advice(edit: Incident) -> str:

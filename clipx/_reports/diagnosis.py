@@ -2,13 +2,11 @@
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
 from clipx._base.display import quoted
 from clipx._base.types import PyTree
-from clipx._pilot.policy.detect import GRACE
 from clipx._pilot.policy.measures import LARGE, NOISES
 from clipx._pilot.records import memory_in
 from clipx._readers.fetch import Run, fetch
@@ -26,7 +24,7 @@ from clipx._record.codes import Phase, Rule, trouble_name
 from clipx._record.fields import Carry, Check, IncidentLog
 from clipx._record.find import clock_of, every, walk
 from clipx._reports import troubles
-from clipx._reports.advice import USE_EXPLAIN, going_back
+from clipx._reports.advice import USE_EXPLAIN, going_back, rate_advice, rough
 from clipx._reports.learning import Finding, findings, flat_loss
 from clipx._reports.trends import never_fed
 from clipx._reports.verdict import Status, Verdict
@@ -127,13 +125,7 @@ class Diagnosis:
                 return None  # No lower rate has helped.
             if memory.hold if rewind else harmed:
                 evidence = "large updates harmed the run"
-                cure = "The learning rate is too high: large updates harmed the run."
-                cure += "" if rewind else " If a lower one does not help, check their sign."
-                if rewind and memory.calm > GRACE and memory.lowest < 1:
-                    cure += (
-                        f" It then trained well at up to {_rough(1 / memory.lowest)} times less."
-                    )
-                return Status(Verdict.RATE_TOO_HIGH, None, evidence, cure)
+                return Status(Verdict.RATE_TOO_HIGH, None, evidence, rate_advice(rewind, memory))
         return None
 
     @functools.cached_property
@@ -215,7 +207,7 @@ class Diagnosis:
         if self.trouble or self.too_fast or (size := max(sizes, default=0)) <= LARGE:
             return ""
         return (
-            f"{_rough(size)} times their limit, with no harm seen. If the learning rate is "
+            f"{rough(size)} times their limit, with no harm seen. If the learning rate is "
             "untuned, a lower one or `limit_updates=True` is worth one try"
         )
 
@@ -252,7 +244,3 @@ class Diagnosis:
         if status.verdict != Verdict.STALLED and status != self.replicas:
             cures.reverse()
         return list(dict.fromkeys(x for x in cures if isinstance(x, str) and x))
-
-
-def _rough(x: Any) -> str:
-    return f"{float(f'{x:.2g}'):g}"
