@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from tiny import CLASSIFIER, REGRESSOR, X, Y, classify, finds, layers, mlp, normal, notes
 
