@@ -121,7 +121,7 @@ def test_every_framework_gets_its_line_its_layer_and_its_trial(make):
 
 def test_a_check_that_fails_says_so_and_lets_the_others_run(monkeypatch):
     monkeypatch.setattr(targets, "check", lambda subject: 1 / 0)
-    monkeypatch.setattr(run.search, "check", lambda _: [][0])
+    monkeypatch.setattr(run.values, "check", lambda _: [][0])
     found = clipx.explain(classify, CLASSIFIER, (X, Y), optimizer=UPHILL)
     assert [x.kind for x in found.findings] == ["Update sign"]
     assert "could not run: values. IndexError" in str(found.notes[1])
