@@ -62,3 +62,10 @@ def test_errors_say_what_to_add(reader):
 def test_nothing_to_record():
     with pytest.raises(ValueError, match="records no metrics"):
         clipx.record_history(PLAIN, 5).init(array(0))
+
+
+def test_a_streak_that_a_reset_has_cleared_is_no_incident():
+    tx, params = clipx.guard(optax.sgd(0.1)), jnp.ones(())
+    _, state = tx.update(params * jnp.nan, tx.init(params))
+    assert [x.length for x in clipx.incidents(state)] == [1]
+    assert not clipx.incidents(clipx.reset_metrics(state))

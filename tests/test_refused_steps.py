@@ -152,3 +152,14 @@ def test_a_bfloat16_step_has_the_derivative_of_plain_sgd_or_none(factor, expecte
 
     value, slope = jax.jit(jax.value_and_grad(update))(0.0)
     assert (value, slope) == (2 * expected, expected)
+
+
+def test_an_optimizer_may_read_its_rate_from_a_ref():
+    @jax.jit
+    def update(gradient):
+        rate = jax.new_ref(jnp.float32(0.5))
+        tx = clipx.guard(optax.scale_by_schedule(lambda _: -rate[...]), clip=None)
+        return tx.update(gradient, tx.init(gradient))[0]
+
+    assert (update(3.0), update(NAN)) == (-1.5, 0)
+    assert (jax.grad(update)(3.0), jax.grad(update)(NAN)) == (-0.5, 0)
