@@ -54,6 +54,19 @@ def test_a_rate_that_is_far_too_high():
     assert "Lower" in finds("Learning rate", classify, optimizer=optax.sgd(300.0, 0.9))
 
 
+def test_a_loss_that_blows_up_before_the_batch_is_learned_by_heart():
+    def loss(params, batch):
+        x = batch[0]
+        for layer in params[:-1]:
+            x = jax.nn.relu(x @ layer["w"] + layer["b"])
+        return classify(params[-1:], (x, batch[1]))
+
+    params, batch = layers(6, 64, 64, 4), (X[:8], Y[:8])
+    text = finds("Test run", loss, params, batch, optimizer=optax.adam(3.0))
+    assert "ends at 0" in text and "On step" in text
+    assert not notes(loss, params, batch, optimizer=optax.adam(0.03))
+
+
 def test_a_derivative_by_hand_may_be_what_leads_uphill():
     @jax.custom_jvp
     def same(x):

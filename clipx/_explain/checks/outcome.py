@@ -12,6 +12,8 @@ KIND = "Test run"
 # The loss has risen by the first share of itself. It has not moved within the second.
 _RISE, _STILL = 0.1, 1e-4
 _SMALLER = 0.001
+# Wrecked weights may still learn one batch by heart, so a loss so many times the first counts too.
+_BLOWN_UP = 1000
 
 
 def check(subject: Subject) -> Iterator[Remark]:
@@ -30,6 +32,9 @@ def check(subject: Subject) -> Iterator[Remark]:
             cure = "That may not be this loss's gradient. Check your own derivatives."
             certain &= subject.has_own_derivative  # A surrogate loss, as in RL, need not fall.
         yield Remark(KIND, cause, cure, certain=certain)
+    elif run.losses.max() > _BLOWN_UP * max(size, 1) and run.slopes[0].max() <= 0:
+        cause = f"{run.course} On step {run.losses.argmax() + 1} it is {run.losses.max():.3g}."
+        yield Remark(KIND, cause, "Try a lower learning rate, or warm it up.")
     elif trial.steps >= ENOUGH_STEPS and run.sizes.any() and np.ptp(run.losses) < _STILL * size:
         share = run.sizes.max() / max(np.linalg.norm(run.weights[0]), 1e-30)
         cause = f"{run.course} The largest update is {share:.2g} of the weights' norm."
