@@ -122,12 +122,6 @@ def _partitions(spec: PartitionSpec) -> tuple[Any, ...]:
     return tuple(getattr(spec, "partitions", spec))
 
 
-def explicit_split(x: Any) -> tuple[Axes, ...]:
-    """For each entry of the spec in the type of `x`, the axes that it names."""
-    entries = _partitions(_spec(x))
-    return tuple(entry if isinstance(entry, tuple) else (entry,) * bool(entry) for entry in entries)
-
-
 def unreduced_axes(x: Any) -> frozenset[Any]:
     """The explicit axes over which each device holds only its share of the sum that is `x`."""
     return frozenset(_spec(x).unreduced)
