@@ -28,6 +28,20 @@ def test_it_keeps_the_first_batch_of_the_latest_streak(tx):
         kept_after(tx, [1, 1])
 
 
+def test_a_rewind_does_not_replace_a_bad_batch():
+    tx = clipx.autopilot(optax.sgd(lambda step: jnp.where(step < 150, 0.01, 3.0)), None, keep=LIKE)
+
+    def step(carry, i):
+        w, state = carry
+        grads = jnp.where(i == 40, NAN, w)
+        updates, state = tx.update(grads, state, w, value=jnp.sum(w**2) / 2, batch=i)
+        return (w + updates, state), None
+
+    _, state = jax.lax.scan(step, (jnp.ones(3), tx.init(jnp.ones(3))), jnp.arange(200))[0]
+    assert [x.kind for x in clipx.incidents(state)] == ["nonfinite", "rewind"]
+    assert clipx.kept_batch(state) == 40
+
+
 def test_it_keeps_a_spike():
     assert (
         kept_after(clipx.keep_batch(clipx.skip_spikes(GUARD, window=4), LIKE), [1, 1, 99, 1]) == 2

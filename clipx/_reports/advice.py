@@ -15,7 +15,7 @@ from clipx._record.fields import (
     RecordView,
     Rewind,
 )
-from clipx._record.find import every, walk
+from clipx._record.find import every
 from clipx._reports.layers import bad_layers
 
 CHECK_OPTIMIZER = (
@@ -85,10 +85,8 @@ def how_to_explain(
     roots: list[RecordView], what: str = "the line", *, lasting: bool = False
 ) -> str:
     """The way from these records to a source line."""
-    if any(isinstance(found, KeptBatch) and found.kept_at >= 0 for found in walk(roots)):
-        return (
-            "`clipx.explain(loss_fn, params, clipx.kept_batch(state))` replays the latest incident."
-        )
+    if kept := [x.kept_at for x in every(KeptBatch, roots) if x.kept_at >= 0]:
+        return f"`clipx.explain(loss_fn, params, clipx.kept_batch(state))` replays batch {kept[0]}."
     if lasting:
         return "`clipx.explain(loss_fn, params, batch)` on any recent batch names the line."
     keep = "Pass `keep=` to `autopilot`" if every(Gate, roots) else "Add `clipx.keep_batch`"

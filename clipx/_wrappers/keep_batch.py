@@ -15,8 +15,8 @@ from clipx._core.scope import Scope
 from clipx._core.soundness import any_of
 from clipx._record import State
 from clipx._record.batches import with_key_bits
-from clipx._record.fields import DryRun
-from clipx._record.find import accumulates, find_records, refused, walk, with_reached
+from clipx._record.fields import Check, DryRun, Gate
+from clipx._record.find import accumulates, every, find_records, refused, walk, with_reached
 from clipx._record.write import Recorder, advance
 
 _NO_LEAVES = Scope().of_params(())
@@ -102,6 +102,10 @@ def keep_batch(
         bad &= ~routine
         old = record.now
         begins = bad & ~(old.halted if halt else old.keeping)
+        if not halt and (pilots := every(Gate, roots)):
+            # The batch on which a rewind falls is innocent, so it replaces no other.
+            guilty = any_of([~x.ok for x in every(Check, roots)] + [x.applied for x in pilots])
+            begins &= guilty | waits | (old.kept_at < 0)
         kept = jax.tree.map(
             lambda x, y: jnp.where(begins, mesh.split_like(x, y), y), batch, statistics["batch"]
         )
