@@ -142,8 +142,14 @@ def test_the_weights_that_a_rewind_brings_back_have_not_moved_first():
 def test_a_loss_scale_that_was_never_applied_is_not_healthy(scaled):
     tx = clipx.dynamic_loss_scale(clipx.guard(PLAIN))
     facts, advice = summarize({"a": 0.5 * ONES * 2.0 ** (15 * scaled)}, tx)
-    assert facts["Verdict"].startswith("healthy" if scaled else "not checked: no step has overflow")
+    assert facts["Verdict"].startswith("healthy" if scaled else "not checked: no good batch has")
     assert ("scale_loss" in advice) != scaled
+
+
+def test_a_bad_batch_does_not_hide_that_the_loss_scale_was_never_applied():
+    values = np.where(np.arange(50) == 20, np.nan, 0.5)
+    state = scan(clipx.dynamic_loss_scale(clipx.guard(PLAIN)), values, value=values)[2]
+    assert clipx.summary(state).verdict == "not checked"
 
 
 def test_frozen_leaves_that_tighten_the_clip_are_pointed_to_mask():

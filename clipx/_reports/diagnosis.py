@@ -176,6 +176,8 @@ class Diagnosis:
         )
 
     def _well(self) -> Status:
+        if status := troubles.unscaled(self.run):
+            return status
         harmless = ("edit", "data_change")
         if ended := [x.step + x.length for x in self.incidents if x.kind not in harmless]:
             after = f"after {self.total:,} incident{'s' if self.total > 1 else ''}"
@@ -187,8 +189,6 @@ class Diagnosis:
             return Status(Verdict.RECOVERED, None, "after non-finite steps")
         if not self.clock and any(x.meaning.counts_calls for x in walk(self.roots)):
             return Status(Verdict.NOT_CHECKED, None, "it has taken no step", _LOST_STEPS)
-        if status := troubles.unscaled(self.run):
-            return status
         if flat_loss(self.memories) is None or self.findings:
             return Status(Verdict.HEALTHY)
         cure = (

@@ -184,10 +184,11 @@ def unscaled(run: Run) -> Status | None:
     """Without `scale_loss`, the gradient is only divided by the scale, and nothing overflows."""
     for scaler in every(LossScale, run.roots):
         norms = [x.norm for x in walk(scaler.inside) if x.has(RecordView.norm)]
-        never = scaler.step and not scaler.overflow_steps and scaler.scale >= _LARGE_SCALE
-        if never and (not norms or norms[0] < _TINY_NORM):
+        # A bad batch overflows at any scale.
+        never = scaler.step > scaler.bad_steps == scaler.overflow_steps
+        if never and scaler.scale >= _LARGE_SCALE and (not norms or norms[0] < _TINY_NORM):
             size = f", and the gradient's norm is {norms[0]:.2g} after it" if norms else ""
-            evidence = f"no step has overflowed at a loss scale of {scaler.scale:g}{size}"
+            evidence = f"no good batch has overflowed at a loss scale of {scaler.scale:g}{size}"
             cure = "Make sure that you differentiate `clipx.scale_loss(loss, state)`."
             return Status(Verdict.NOT_CHECKED, None, evidence, cure)
     return None
