@@ -8,6 +8,9 @@ from matplotlib import pyplot
 from support import NAN, array, once, scan
 
 import clipx
+from clipx._readers.history import fetch_timelines
+from clipx._readers.rows import Namer
+from clipx._reports.onset import moved_first
 
 STEPS = np.arange(200)
 ODD = ["count", "norm", "a/b:c", "<b>$x$"]
@@ -80,3 +83,10 @@ def test_the_summary_says_what_moved_first_and_passes_over_noise_and_trends(seed
         f"step {second}: the gradient of 'wild'",
         f"step {third}: 'values/kl'",
     ]
+
+
+@pytest.mark.parametrize(("onset", "moved"), [(50, []), (60, [60])])
+def test_what_moved_after_the_onset_did_not_move_first(onset, moved):
+    state = scan(clipx.guard(optax.sgd(0.1), history=100), np.repeat([1.0, 99.0], [60, 20]))[2]
+    ((_, timeline),) = fetch_timelines(state, "summary")
+    assert [x.step for x in moved_first(timeline, Namer(None), onset, 80)] == moved

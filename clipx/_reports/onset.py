@@ -27,7 +27,7 @@ class Move(NamedTuple):
 
 
 def moved_first(timeline: Timeline, namer: Namer, onset: int, end: int) -> list[Move]:
-    """The first to leave their range, of those outside it from `onset` to `end`.
+    """The first to leave their range by `onset`, of those outside it from then to `end`.
 
     The usual values are those of the first half of the history before `onset`.
     """
@@ -43,7 +43,7 @@ def moved_first(timeline: Timeline, namer: Namer, onset: int, end: int) -> list[
             for name, x in zip(rows.names, rows.norms[usable].T, strict=True)
         ]
     first = [x for moves in (values, leaves) for x in sorted(filter(None, moves))[:_SHOWN]]
-    return sorted(first, key=lambda x: x.step)
+    return sorted((x for x in first if x.step <= onset), key=lambda x: x.step)
 
 
 def _move(
