@@ -82,7 +82,7 @@ def logged_incident(
         Happening.REWIND: (
             f"{cause}; back to step {entry.target}, then {rate:.2g} of the learning rate"
         ),
-        Happening.DATA_CHANGE: f"{cause}, but the weights were not to blame",
+        Happening.DATA_CHANGE: f"{cause}, but nothing pointed to the weights",
         Happening.GAVE_UP: f"{cause}; holding the weights of step {entry.target}",
     }.get(kind, cause * bool(name))
     detail = {

@@ -30,11 +30,11 @@ from clipx._reports.trends import never_fed
 from clipx._reports.verdict import Status, Verdict
 
 _SETTLED = 20
-_NOT_BLAMED = "the loss rose, and the weights were not to blame"
+_NOT_BLAMED = "the loss rose, and nothing pointed to the weights"
 _WHY_NOT_BLAMED = (
-    "The data may have changed, the target may move as an agent's does, or the gradient may not be "
-    "that of `value=`. Pass `value_fn=` to `update` to catch a wrong gradient. If the value is a "
-    "reward, pass `policy=clipx.Policy(maximize=True)`."
+    "The data may have changed, or the target may move as an agent's does. A gradient that is not "
+    "that of `value=`, or the harm of one huge update, may also go unseen: pass `value_fn=` to "
+    "`update` to catch those. If the value is a reward, pass `policy=clipx.Policy(maximize=True)`."
 )
 _LOST_STEPS = (
     "If it has trained, the step's changes are lost, as those of NNX objects are under plain "
