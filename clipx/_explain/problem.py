@@ -33,7 +33,7 @@ class Problem:
         args: Sequence[Any],
         has_aux: bool,
     ) -> None:
-        self._loss_fn, self._has_aux = loss_fn, has_aux
+        self._loss_fn, self._has_aux, self.batch = loss_fn, has_aux, batch
         self._flat, self._structure = jax.tree.flatten((params, batch, *args))
         self._refs = {i for i, x in enumerate(self._flat) if isinstance(x, jax.Ref)}
         self._flat = [x[...] if i in self._refs else x for i, x in enumerate(self._flat)]

@@ -26,8 +26,9 @@ def only(layer):
         optax.adamw(optax.warmup_cosine_decay_schedule(0, 1e-3, 10_000, 100_000)),
         optax.MultiSteps(optax.lion(1e-3), 8),
         clipx.guard(optax.sgd(0.1, 0.9)),
+        clipx.autopilot(optax.sgd(0.1), keep=(X, Y)),
     ],
-    ids=["a long warm-up", "accumulation", "guard"],
+    ids=["a long warm-up", "accumulation", "guard", "autopilot"],
 )
 def test_a_sound_optimizer_leaves_the_weights_as_they_were(tx):
     params = layers(6, 12, 4)

@@ -76,8 +76,8 @@ class Trial:
         return jax.tree.map(jnp.copy, (weights, state))
 
     def _update(self, grads: Any, state: Any, weights: Any, loss: Any) -> tuple[list[Any], Any]:
-        tree = self._problem.trained_tree
-        updates, state = self._tx.update(tree(grads), state, tree(weights), value=loss)
+        tree, batch = self._problem.trained_tree, self._problem.batch
+        updates, state = self._tx.update(tree(grads), state, tree(weights), value=loss, batch=batch)
         return jax.tree.leaves(updates), state
 
     def _one_step(self, weights: Any, state: Any, others: Any, factor: Any) -> Any:
