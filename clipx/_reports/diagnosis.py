@@ -233,8 +233,8 @@ class Diagnosis:
             given or seen.weights.keys() - covered(self.roots, seen.weights)
         ):
             missing.append(
-                "statistics such as BatchNorm's, which a NaN in the forward pass spoils even if "
-                "its step is skipped: pass them with `params`"
+                "any statistics such as BatchNorm's, which a NaN in the forward pass spoils even "
+                "if its step is skipped: if the model has some, pass them with `params`"
             )
         return missing
 

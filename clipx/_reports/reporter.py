@@ -184,12 +184,12 @@ def _details(record: RecordView, event: Event, found: Diagnosis) -> str:
     if not (event is NONFINITE and isinstance(record, Check) and record.longest_streak):
         return ""
     # A record inside a skip counts only the steps that reached it.
-    start = f"from step {record.longest_start}, " if record.step == found.clock else "steps, "
+    start = f" from step {record.longest_start}" if record.step == found.clock else ""
     names = found.namer(record)
     leaves = listing(nonfinite_rows(record, names), 3)
     if not leaves and (made := nonfinite_rows(record, names, UPDATE)):
         leaves = f"the updates of {listing(made, 3)}"
     return (
-        f" ({'skipped' if record.skips else 'only observed'}; longest run {record.longest_streak} "
-        f"{start}in {leaves or 'the ' + record.meaning.unmarked})"
+        f" ({'skipped' if record.skips else 'only observed'}; longest run {record.longest_streak}"
+        f"{start}, in {leaves or 'the ' + record.meaning.unmarked})"
     )
