@@ -1,6 +1,7 @@
 """Brax's own PPO trainer on `inverted_pendulum`, judged by its return."""
 
 import argparse
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,9 +11,15 @@ from benchmarks.tables import header, row
 from examples.brax_trainer import train
 
 
+def trained(protection: str, seed: int) -> tuple[float, Any]:
+    # Brax compiles afresh for each seed, and thirty such programs use up the memory maps.
+    jax.clear_caches()
+    return train(getattr(clipx, protection), seed)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", nargs="+", type=int, default=range(100, 110))
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(100, 132))
     parser.add_argument("--protections", nargs="+", default=["guard", "autopilot"])
     args = parser.parse_args()
     print(f"jax {jax.__version__}, seeds {list(args.seeds)}.\n")
@@ -26,7 +33,7 @@ def main() -> None:
         "Verdicts",
     )
     for name in args.protections:
-        returns, states = zip(*(train(getattr(clipx, name), x) for x in args.seeds), strict=True)
+        returns, states = zip(*(trained(name, x) for x in args.seeds), strict=True)
         now = [jax.device_get(clipx.metrics(state)) for state in states]
         row(
             name,
