@@ -1,7 +1,8 @@
 """Brax's own PPO trainer on `inverted_pendulum`, under `autopilot`. It needs the `brax` extra.
 
 Brax builds its optimizer itself, and passes it neither the weights nor the loss. So some names in
-its module are replaced while it runs.
+its module are replaced while it runs. The loss is left out on purpose: a critic's targets move with
+its weights, so that loss rises in a healthy run, and `autopilot` would rewind it.
 """
 
 import types
@@ -25,7 +26,7 @@ SETTINGS = {
 }
 
 
-def train(protect: Any, seed: int) -> tuple[float, Any]:
+def train(protect: Any, seed: int, *, with_loss: bool = False) -> tuple[float, Any]:
     """The mean return after training, and the optimizer's last state."""
     step, states = {}, []
 
@@ -34,7 +35,8 @@ def train(protect: Any, seed: int) -> tuple[float, Any]:
 
         def noted(params: Any, *rest: Any) -> Any:
             (loss, metrics), grads = loss_and_grad(params, *rest)
-            step.update(params=params, value=jax.lax.pmean(loss, options["pmap_axis_name"]))
+            value = jax.lax.pmean(loss, options["pmap_axis_name"]) if with_loss else None
+            step.update(params=params, value=value)
             return (loss, metrics), grads
 
         return noted

@@ -10,25 +10,20 @@ import clipx
 from benchmarks.tables import header, row
 from examples.brax_trainer import train
 
-
-def without_the_loss(inner: Any) -> Any:
-    tx = clipx.autopilot(inner)
-    return tx._replace(update=lambda grads, state, params, value: tx.update(grads, state, params))
-
-
-PROTECTIONS = {"guard": clipx.guard, "autopilot": clipx.autopilot, "no loss": without_the_loss}
+PROTECTIONS = ["guard", "autopilot", "autopilot, value"]
 
 
 def trained(protection: str, seed: int) -> tuple[float, Any]:
     # Brax compiles afresh for each seed, and thirty such programs use up the memory maps.
     jax.clear_caches()
-    return train(PROTECTIONS[protection], seed)
+    name, _, value = protection.partition(", ")
+    return train(getattr(clipx, name), seed, with_loss=bool(value))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs="+", type=int, default=range(100, 132))
-    parser.add_argument("--protections", nargs="+", choices=PROTECTIONS, default=list(PROTECTIONS))
+    parser.add_argument("--protections", nargs="+", choices=PROTECTIONS, default=PROTECTIONS)
     args = parser.parse_args()
     print(f"jax {jax.__version__}, seeds {list(args.seeds)}.\n")
     header(

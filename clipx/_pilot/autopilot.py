@@ -52,8 +52,8 @@ def autopilot(
 
     Pass `params` and `value=loss` to `update`, and add the updates to the weights unchanged:
     nothing may rescale them afterwards. With `value_fn=` too, a function from the parameters to
-    this batch's loss, a wrong gradient is caught as well. Only `accumulate`, `dynamic_loss_scale`
-    and `keep_batch` belong outside it.
+    this batch's loss, a wrong gradient is caught as well. Leave out the loss of an actor-critic,
+    which rises in a healthy run. Only `accumulate`, `dynamic_loss_scale` and `keep_batch` wrap it.
 
     Args:
       inner: The whole optimizer, learning rate included.
