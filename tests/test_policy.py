@@ -175,6 +175,7 @@ def test_limit_updates_holds_every_step_to_the_limit():
 
 def test_an_edit_is_kept_unless_it_wrecks_the_run():
     assert story(edit=during(1505, 1506, 0.9, 0)) == "loss_rise data_change"
+    assert story(edit=during(1505, 1506, 40, 0)) == "loss_rise data_change"
     for step in range(1500, 1522):  # Wherever it falls between two snapshots.
         found, _, scale, harm = play(edit=during(step, step + 1, 900, 0))
         assert found.rule[found.outcome != 0].tolist() == [Rule.WEIGHTS_EDITED]

@@ -163,6 +163,11 @@ def test_a_preempted_run_keeps_its_position_and_gets_back_to_good_weights(
     assert error_of(state) < 0.2
 
 
+def test_an_alarm_and_its_rewind_are_one_incident(tmp_path):
+    with opened(tmp_path) as recovery:
+        assert kinds(train(recovery, recovery.restore(fresh()), 500, ASCENT)) == ["rewind"]
+
+
 def test_a_read_only_manager_does_not_warn_on_every_step(tmp_path, caplog):
     with opened(tmp_path) as recovery:
         recovery.restore(fresh())

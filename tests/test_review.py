@@ -29,6 +29,11 @@ def test_review_finds_each_kind_and_gives_its_numbers(given):
     assert rise.best < rise.threshold < rise.level and rise.snapshot_level is bad.level is None
 
 
+@pytest.mark.parametrize(("last", "found"), [(1.05, []), (2.0, ["diverged"])])
+def test_the_last_few_values_count_only_if_they_are_far_out(last, found):
+    assert [x.kind for x in clipx.review(np.r_[1 + 0.01 * NOISE, [last] * 3])] == found
+
+
 def test_review_agrees_with_a_dry_run():
     norms = during(20, 21, np.inf) * during(150, 152, 1e3) * during(200, 230, NAN)
     _, _, state = scan(clipx.autopilot(optax.identity(), dry_run=True), norms, value=TROUBLED)
