@@ -137,7 +137,7 @@ class InMemory:
     def claim(self) -> None:
         """No other run can reach it."""
 
-    def keep(self, needed: list[Folder], spared: list[Folder]) -> None:
+    def keep(self, folders: Any, needed: list[Folder], spared: list[Folder]) -> None:
         self.kept = {x.began for x in needed} | self.kept & {x.began for x in spared}
 
     def save(self, number: int, state: Any, ledger: Any, metrics: Any, replace: bool) -> None:
