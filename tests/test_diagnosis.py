@@ -214,6 +214,17 @@ def test_a_tiny_bfloat16_leaf_that_never_moves_and_frozen_layers_are_named():
     assert "Not updated" not in facts(mask={k: k != "frozen" for k in start})
 
 
+@pytest.mark.parametrize(("skipped", "told"), [(10, True), (100, False)])
+def test_weights_that_stand_still_since_most_steps_were_skipped_are_not_rounded_away(skipped, told):
+    tx, start = clipx.guard(optax.adam(1e-3)), jnp.full(16, 4, jnp.bfloat16)
+
+    def step(state, i):
+        return tx.update(start * jnp.where(i < skipped, NAN, 1), state, start)[1], None
+
+    state = jax.lax.scan(step, tx.init(start), jnp.arange(120))[0]
+    assert ("Rounded away" in dict(clipx.summary(state, start).facts)) == told
+
+
 def test_a_tracker_gets_each_incident_once_and_an_alarm_again_when_it_is_settled():
     written, inputs = [], plan(gain=during(STEPS - 5, STEPS, 1e3))
     reporter, carry = clipx.Reporter(every=1, write=written.append), (START, PILOT.init(START))

@@ -163,6 +163,13 @@ def test_a_preempted_run_keeps_its_position_and_gets_back_to_good_weights(
     assert error_of(state) < 0.2
 
 
+def test_two_rewinds_far_apart_pass_over_no_batch_between_them(tmp_path):
+    with opened(tmp_path) as recovery:
+        train(recovery, recovery.restore(fresh()), 1000, ASCENT | between(830, 860, -5))
+    first, second = recovery.passed_over
+    assert first.start == 400 and first.stop < 500 and second.start == 800
+
+
 def test_an_alarm_and_its_rewind_are_one_incident(tmp_path):
     with opened(tmp_path) as recovery:
         assert kinds(train(recovery, recovery.restore(fresh()), 500, ASCENT)) == ["rewind"]
