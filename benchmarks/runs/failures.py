@@ -148,7 +148,7 @@ def healthy_table(found: dict[str, dict[str, np.ndarray]], protection: str) -> N
         "Rewound",
         "Least final rate",
     )
-    columns += "Told to lower the rate", "Most lines in a summary"
+    columns += "Given a factor", "Most lines in a summary"
     header(f"Under {protection}", *columns)
     for model, runs in found.items():
         ours, theirs = runs[protection], runs["guard"]
