@@ -17,10 +17,11 @@ _SMALLER = (
 
 def check(subject: Subject) -> Iterator[Remark]:
     weights = subject.problem.trained
-    matrices = [np.asarray(x) for x in weights if x.ndim > 1 and x.shape[-1] > 1 and x.size]
+    matrices = [x for x in weights if x.ndim > 1 and x.shape[-1] > 1 and x.size]
     layered = any(x.name in PRODUCTS and x in subject.hidden for x in subject.layers)
+    alike = layered and all(np.ptp(np.asarray(x)) == 0 for x in matrices)
     # Where they are all zero and block each other, the replay names the line.
-    if layered and any(map(np.any, matrices)) and not any(map(np.ptp, matrices)):
+    if alike and any(x.any() for x in matrices):
         yield Remark(
             KIND,
             "Every weight matrix holds one value, so the units of a layer all learn the same.",
