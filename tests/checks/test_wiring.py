@@ -2,9 +2,20 @@
 
 import jax
 import jax.numpy as jnp
-import optax
 import pytest
-from tiny import CLASSIFIER, REGRESSOR, X, Y, classify, finds, layers, mlp, normal, notes
+from tiny import (
+    CLASSIFIER,
+    REGRESSOR,
+    X,
+    Y,
+    classify,
+    cross_entropy,
+    finds,
+    layers,
+    mlp,
+    normal,
+    notes,
+)
 
 SEQUENCES, KEY = normal(32, 5, 6), jax.random.key(0)
 
@@ -109,7 +120,7 @@ def test_weights_that_start_all_alike(last):
 def test_a_linear_model_may_start_at_one_value():
     def loss(params, batch):
         logits = batch[0] @ params[0] + batch[0] ** 2 @ params[1]
-        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
+        return cross_entropy(logits, batch[1]).mean()
 
     assert not notes(loss, [jnp.full((6, 4), 0.1)] * 2)
 
