@@ -142,7 +142,9 @@ def test_the_weights_that_a_rewind_brings_back_have_not_moved_first():
 def test_a_loss_scale_that_was_never_applied_is_not_healthy(scaled):
     tx = clipx.dynamic_loss_scale(clipx.guard(PLAIN))
     facts, advice = summarize({"a": 0.5 * ONES * 2.0 ** (15 * scaled)}, tx)
-    assert facts["Verdict"].startswith("healthy" if scaled else "not checked: no good batch has")
+    assert facts["Verdict"].startswith(
+        "healthy" if scaled else "not checked: no good batch has overflow"
+    )
     assert ("scale_loss" in advice) != scaled
 
 
